@@ -1,0 +1,1 @@
+"""Batched inference on a local model."""

@@ -1,0 +1,1 @@
+"""The only package that knows llama.cpp's ABI."""
