@@ -1,0 +1,1 @@
+"""`python -m apollia_core.bench`: this library and its peers, measured side by side."""
