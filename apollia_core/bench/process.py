@@ -31,7 +31,7 @@ def resident_memory() -> float:
 
 
 def peak_memory(pid: int | None = None) -> float:
-    """The most that a live process has held, in MiB. Only Linux records that: elsewhere, what it holds now."""
+    """The most that a live process has held, in MiB. Off Linux: what it holds now."""
     process = psutil.Process(pid)
     if not psutil.LINUX:
         return float(process.memory_info().rss / 2**20)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib.metadata
 import json
+import os
 import platform
 import re
 from collections.abc import Sequence
@@ -71,3 +72,10 @@ def load(path: Path) -> list[Report]:
         ]
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} was not written by --json: {error!r}") from error
+
+
+def cache_folder() -> Path:
+    """Where downloaded data and resumable results are kept."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "apollia_core" / "bench"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
