@@ -1,0 +1,8 @@
+"""Turns a model reference into a GGUF file on disk."""
+
+from apollia_core.models.reference import resolve
+
+DEFAULT_CHAT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_EMBEDDING_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+
+__all__ = ["DEFAULT_CHAT_MODEL", "DEFAULT_EMBEDDING_MODEL", "resolve"]

@@ -1,0 +1,68 @@
+"""The BERT family, for embeddings, with what sentence-transformers' files say about pooling and prompts."""
+
+from __future__ import annotations
+
+import gguf
+
+from apollia_core.models import embedding_keys
+from apollia_core.models.checkpoint import Checkpoint, Tensor
+from apollia_core.models.vocabulary import write_vocabulary
+
+_POOLING = {
+    "mean": gguf.PoolingType.MEAN,
+    "mean_tokens": gguf.PoolingType.MEAN,
+    "cls": gguf.PoolingType.CLS,
+    "cls_token": gguf.PoolingType.CLS,
+    "lasttoken": gguf.PoolingType.LAST,
+}
+_WORDS = "embeddings.word_embeddings.weight"
+_POSITIONS = "embeddings.position_embeddings.weight"
+
+
+def describe(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> dict[str, Tensor]:
+    config = checkpoint.config
+    for key, expected in (("hidden_act", "gelu"), ("position_embedding_type", "absolute")):
+        if config.get(key, expected) != expected:
+            raise ValueError(f"{key} {config[key]} is not supported")
+    tensors = {}
+    for name, tensor in checkpoint.tensors().items():
+        name = name.removeprefix("bert.").removeprefix("roberta.")
+        if name.startswith(("embeddings.", "encoder.")) and not name.endswith("_ids"):
+            tensors[name.replace(".gamma", ".weight").replace(".beta", ".bias")] = tensor
+
+    # RoBERTa counts positions from after its padding token.
+    first_position = config["pad_token_id"] + 1 if config["model_type"] == "xlm-roberta" else 0
+    positions = config["max_position_embeddings"] - first_position
+    tensors[_POSITIONS] = tensors[_POSITIONS].rows(first_position, positions)
+    tensors[_WORDS] = tensors[_WORDS].rows(0, write_vocabulary(checkpoint, writer))
+    writer.add_context_length(positions)
+    writer.add_layer_norm_eps(config["layer_norm_eps"])
+    writer.add_causal_attention(False)
+    writer.add_token_type_count(config["type_vocab_size"])
+    _describe_sentence_model(checkpoint, writer)
+    return tensors
+
+
+def _describe_sentence_model(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> None:
+    modules = {step["type"].rpartition(".")[2]: step["path"] for step in checkpoint.settings("modules.json")}
+    if unknown := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
+        raise ValueError(f"the module {', '.join(sorted(unknown))} is not supported")
+
+    modes = ["mean"]
+    if "Pooling" in modules:
+        pooling = checkpoint.settings(f"{modules['Pooling']}/config.json")
+        flags = [key.removeprefix("pooling_mode_") for key in pooling if key.startswith("pooling_mode_")]
+        modes = [flag for flag in flags if pooling[f"pooling_mode_{flag}"]] or [str(pooling["pooling_mode"])]
+    if len(modes) != 1 or modes[0] not in _POOLING:
+        raise ValueError(f"the pooling {' + '.join(modes)} is not supported")
+    writer.add_pooling_type(_POOLING[modes[0]])
+
+    if window := checkpoint.settings("sentence_bert_config.json").get("max_seq_length"):
+        writer.add_uint32(embedding_keys.WINDOW, window)
+    usage = checkpoint.settings("config_sentence_transformers.json")
+    # Length carries meaning only for a model that is not compared by cosine.
+    by_cosine = (usage.get("similarity_fn_name") or "cosine") == "cosine"
+    writer.add_bool(embedding_keys.NORMALISE, by_cosine or "Normalize" in modules)
+    prompts = usage.get("prompts") or {}
+    writer.add_string(embedding_keys.QUERY_PREFIX, prompts.get("query", ""))
+    writer.add_string(embedding_keys.DOCUMENT_PREFIX, prompts.get("document") or prompts.get("passage", ""))

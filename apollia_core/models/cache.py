@@ -1,0 +1,69 @@
+"""The folder of converted models, and of what each reference resolved to.
+
+A file appears by renaming, whole or not at all, so readers take no lock and a mapped file never changes.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from apollia_core.models.gguf_files import parts_of
+
+_LAYOUT = "models-v1"  # Changes when the converter's output does.
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("APOLLIA_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "apollia_core"
+
+
+class Entry:
+    """The cache's folder for one repository or checkpoint."""
+
+    def __init__(self, *names: str) -> None:
+        self.folder = cache_root().joinpath(_LAYOUT, *names)
+
+    def find_or_build(self, quantisation: str | None, build: Callable[[], Path]) -> Path:
+        """What `build` returned for this quantisation, calling it in one process at most."""
+        record = self.folder / f"{quantisation or 'default'}.path"
+        if path := self._follow(record):
+            return path
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder / f"{record.stem}.lock"):
+            if path := self._follow(record):
+                return path
+            path = build()
+            # Relative where possible, so that the cache can be copied to a machine with no network.
+            stored = path.relative_to(self.folder) if path.is_relative_to(self.folder) else path
+            with self.writing(record) as draft:
+                draft.write_bytes(os.fsencode(stored))
+            return path
+
+    @contextmanager
+    def writing(self, target: Path) -> Iterator[Path]:
+        """A path to write, in a scratch folder of its own; it becomes `target` if the block succeeds."""
+        scratch = target.with_name(f"{target.name}.partial")
+        with FileLock(target.with_name(f"{target.name}.lock")):
+            shutil.rmtree(scratch, ignore_errors=True)  # Left by a process that was killed.
+            scratch.mkdir()
+            try:
+                draft = scratch / target.name
+                yield draft
+                with draft.open("r+b") as file:
+                    os.fsync(file.fileno())
+                draft.replace(target)
+            finally:
+                shutil.rmtree(scratch)
+
+    def _follow(self, record: Path) -> Path | None:
+        if not record.is_file():
+            return None
+        path = self.folder / os.fsdecode(record.read_bytes())
+        return path if all(path.with_name(part).is_file() for part in parts_of(path.name)) else None

@@ -1,0 +1,117 @@
+"""Converts a safetensors checkpoint to GGUF."""
+
+from __future__ import annotations
+
+import math
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import gguf
+import numpy as np
+from tqdm import tqdm
+
+from apollia_core.errors import ModelLoadError
+from apollia_core.libllama.model import Model
+from apollia_core.libllama.quantize import QUANTISATIONS, quantize
+from apollia_core.models import bert, llama
+from apollia_core.models.cache import Entry
+from apollia_core.models.checkpoint import Checkpoint, Tensor
+from apollia_core.models.gguf_files import SMALL_MODEL_PARAMETERS
+
+# Writes a family's own metadata, and returns the tensors to keep under their checkpoint names.
+Describe = Callable[[Checkpoint, gguf.GGUFWriter], dict[str, Tensor]]
+
+_FAMILIES: dict[str, tuple[gguf.MODEL_ARCH, Describe]] = {
+    "llama": (gguf.MODEL_ARCH.LLAMA, llama.describe),
+    "mistral": (gguf.MODEL_ARCH.LLAMA, llama.describe),
+    "bert": (gguf.MODEL_ARCH.BERT, bert.describe),
+    "xlm-roberta": (gguf.MODEL_ARCH.BERT, bert.describe),
+}
+_FLOATS = {"F16": gguf.LlamaFileType.MOSTLY_F16, "F32": gguf.LlamaFileType.ALL_F32}
+_ALWAYS_F32 = ("position_embd.weight", "token_types.weight")  # ggml adds these to float32 activations.
+
+
+def check_supported(folder: Path, quantisation: str | None) -> None:
+    config = Checkpoint(folder).config
+    if config.get("model_type") not in _FAMILIES:
+        raise ModelLoadError(
+            f"cannot convert the architecture {config.get('model_type')!r}, only {', '.join(_FAMILIES)}: "
+            "use a repository that holds GGUF files of this model"
+        )
+    if "quantization_config" in config:
+        raise ModelLoadError("cannot convert weights that are already quantised: use the original model")
+    if quantisation and quantisation not in (*_FLOATS, *QUANTISATIONS):
+        raise ModelLoadError(
+            f"cannot convert to {quantisation}; choose from {', '.join((*_FLOATS, *QUANTISATIONS))}"
+        )
+
+
+def convert(folder: Path, name: str, quantisation: str | None, entry: Entry, *, progress: bool) -> Path:
+    """The checkpoint in `folder` as a GGUF file in the cache."""
+    check_supported(folder, quantisation)
+    checkpoint = Checkpoint(folder)
+    parameters = sum(math.prod(tensor.shape) for tensor in checkpoint.tensors().values())
+    if quantisation is None:
+        small = parameters < SMALL_MODEL_PARAMETERS
+        default = "Q8_0" if small else "Q4_K_M"
+        return entry.find_or_build(default, lambda: convert(folder, name, default, entry, progress=progress))
+
+    needed, free = parameters * (2 if quantisation == "F16" else 4), shutil.disk_usage(entry.folder).free
+    if free < needed:
+        raise ModelLoadError(
+            f"not enough disk space in {entry.folder}: converting {name} needs {needed / 1e9:.1f} GB and "
+            f"{free / 1e9:.1f} GB is free. APOLLIA_CACHE chooses another folder"
+        )
+    target = entry.folder / f"{name}-{quantisation}.gguf"
+    with entry.writing(target) as draft:
+        if quantisation in _FLOATS:
+            _write(checkpoint, name, quantisation, draft, progress)
+        else:
+            unquantised = draft.with_name("unquantised")
+            _write(checkpoint, name, "F16", unquantised, progress)
+            with tqdm(
+                desc=f"Quantising to {quantisation}", total=1, unit="file", disable=not progress
+            ) as bar:
+                quantize(unquantised, draft, quantisation)
+                bar.update()
+        Model(draft, gpu_layers=0).close()  # A checkpoint that lacks a tensor must not be cached.
+    return target
+
+
+def _write(checkpoint: Checkpoint, name: str, precision: str, path: Path, progress: bool) -> None:
+    architecture, describe = _FAMILIES[checkpoint.config["model_type"]]
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
+    writer.add_name(name)
+    writer.add_file_type(_FLOATS[precision])
+    try:
+        config = checkpoint.config
+        writer.add_block_count(config["num_hidden_layers"])
+        writer.add_embedding_length(config["hidden_size"])
+        writer.add_feed_forward_length(config["intermediate_size"])
+        writer.add_head_count(config["num_attention_heads"])
+        tensors = describe(checkpoint, writer)
+    except KeyError as error:
+        raise ModelLoadError(f"cannot convert {checkpoint.folder}: it lacks {error}") from error
+    except ValueError as error:
+        raise ModelLoadError(f"cannot convert {checkpoint.folder}: {error}") from error
+
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    planned = []
+    for source, tensor in tensors.items():
+        if (renamed := names.get_name(source, try_suffixes=(".weight", ".bias"))) is None:
+            raise ModelLoadError(f"cannot convert {checkpoint.folder}: unknown tensor {source}")
+        halve = precision == "F16" and len(tensor.shape) > 1 and renamed not in _ALWAYS_F32
+        dtype = np.dtype(np.float16 if halve else np.float32)
+        writer.add_tensor_info(renamed, tensor.shape, dtype, math.prod(tensor.shape) * dtype.itemsize)
+        planned.append((tensor, dtype))
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for tensor, dtype in tqdm(planned, desc=f"Converting {name}", unit="tensor", disable=not progress):
+            writer.write_tensor_data(tensor.read().astype(dtype, copy=False))
+    except OSError as error:
+        raise ModelLoadError(f"cannot write {path} (is the disk full?): {error}") from error
+    finally:
+        writer.close()

@@ -1,0 +1,88 @@
+"""Downloads from Hugging Face, into its client's own cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+from tqdm import tqdm
+
+from apollia_core.errors import ModelLoadError
+
+_LISTING_TIMEOUT = 20
+_SETTINGS = (
+    *("config.json", "generation_config.json", "model.safetensors.index.json"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json"),
+    *("chat_template.jinja", "chat_template.json"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+)
+
+
+class _HiddenBar(tqdm):  # type: ignore[type-arg]
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
+
+
+class Snapshot:
+    """One commit of a repository: the newest, or the one on disk when the hub cannot be reached."""
+
+    def __init__(self, repository: str, *, progress: bool) -> None:
+        self._repository = repository
+        self._progress = progress
+        self.sizes: dict[str, int | None]
+        try:
+            with self._explained():
+                info = huggingface_hub.model_info(repository, files_metadata=True, timeout=_LISTING_TIMEOUT)
+        except ModelLoadError:
+            try:
+                folder = Path(str(huggingface_hub.snapshot_download(repository, local_files_only=True)))
+            except (OSError, ValueError):
+                folder = None
+            if folder is None:
+                raise
+            self._commit: str | None = folder.name
+            files = (path for path in folder.rglob("*") if path.is_file())
+            self.sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+        else:
+            self._commit = info.sha
+            self.sizes = {file.rfilename: file.size for file in info.siblings or ()}
+
+    def checkpoint_files(self) -> list[str]:
+        """What conversion reads. Repositories often hold the same weights again in other formats."""
+        return [
+            name
+            for name in self.sizes
+            if name in _SETTINGS
+            or name.endswith("Pooling/config.json")
+            or (name.startswith("model") and name.endswith(".safetensors") and "/" not in name)
+        ]
+
+    def download(self, names: list[str]) -> Path:
+        """Fetch these files, and return the folder that their names are relative to."""
+        bar = tqdm if self._progress else _HiddenBar
+        for name in names:
+            with self._explained():
+                path = huggingface_hub.hf_hub_download(
+                    self._repository, name, revision=self._commit, tqdm_class=bar
+                )
+        return Path(str(path)).parents[name.count("/")]
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            raise ModelLoadError(
+                f"{self._repository} is gated: accept its terms on Hugging Face, and set HF_TOKEN"
+            ) from error
+        except errors.RepositoryNotFoundError as error:
+            raise ModelLoadError(
+                f"{self._repository} is neither a local path nor a repository on Hugging Face "
+                "(a private one needs HF_TOKEN)"
+            ) from error
+        except Exception as error:  # The client lets its HTTP library's and its storage's errors through.
+            raise ModelLoadError(f"cannot download {self._repository}: {error}") from error

@@ -1,0 +1,141 @@
+"""Writes a Hugging Face tokenizer as the GGUF vocabulary that splits text in the same way."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import gguf
+from gguf import TokenType
+from sentencepiece import SentencePieceProcessor
+
+from apollia_core.models.checkpoint import Checkpoint
+
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+# llama.cpp has each way of splitting text built in, under a name.
+_SPLITTERS = {
+    ("ByteLevel",): "gpt-2",
+    ("Digits", "ByteLevel"): "smollm",
+    (_WORDS + r"\p{N}{1,3}" + _REST, "ByteLevel"): "llama-bpe",
+    (_WORDS + r"\p{N}" + _REST, "ByteLevel"): "qwen2",
+}
+
+
+@dataclass
+class _Token:
+    text: str
+    kind: TokenType = TokenType.NORMAL
+    score: float = 0.0
+
+
+def write_vocabulary(checkpoint: Checkpoint, writer: gguf.GGUFWriter, *, padded_size: int = 0) -> int:
+    """Returns the number of tokens, which is at least `padded_size`."""
+    tokenizer = checkpoint.settings("tokenizer.json")
+    if not tokenizer:
+        raise KeyError("tokenizer.json")
+    model = tokenizer["model"]
+    byte_level = model["type"] == "BPE" and not model.get("byte_fallback")
+    if byte_level:
+        tokens = _byte_level(tokenizer, writer)
+    elif model["type"] == "BPE":
+        tokens = _sentencepiece(checkpoint, tokenizer, writer)
+    elif model["type"] == "WordPiece":
+        tokens = _wordpiece(tokenizer, writer)
+    elif model["type"] == "Unigram":
+        tokens = _unigram(tokenizer, writer)
+    else:
+        raise ValueError(f"the tokenizer {model['type']} is not supported")
+
+    for added in tokenizer["added_tokens"]:
+        if added["id"] not in tokens or tokens[added["id"]].kind != TokenType.UNKNOWN:
+            kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+            tokens[added["id"]] = _Token(added["content"], kind)
+    size = max(max(tokens) + 1, padded_size)
+    listed = [tokens.get(index) or _Token(f"[PAD{index}]", TokenType.UNUSED) for index in range(size)]
+    writer.add_token_list([token.text for token in listed])
+    writer.add_token_types([int(token.kind) for token in listed])
+    writer.add_token_scores([token.score for token in listed])
+
+    roles = ("bos", "eos", "unk", "sep", "pad", "mask")
+    special = gguf.SpecialVocab(checkpoint.folder, byte_level, special_token_types=roles, n_vocab=size)
+    special.add_to_gguf(writer, quiet=True)
+    return size
+
+
+def _steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    """The steps of a normaliser or a pre-tokenizer, with sequences flattened."""
+    if stage and stage["type"] == "Sequence":
+        for inner in stage.get("normalizers") or stage.get("pretokenizers") or ():
+            yield from _steps(inner)
+    elif stage:
+        yield stage
+
+
+def _byte_level(tokenizer: dict[str, Any], writer: gguf.GGUFWriter) -> dict[int, _Token]:
+    steps = _steps(tokenizer["pre_tokenizer"])
+    splitter = tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in steps)
+    if splitter not in _SPLITTERS:
+        raise ValueError(f"its tokenizer splits text in a way that is not supported: {splitter}")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(_SPLITTERS[splitter])
+    return {index: _Token(text) for text, index in tokenizer["model"]["vocab"].items()}
+
+
+def _sentencepiece(
+    checkpoint: Checkpoint, tokenizer: dict[str, Any], writer: gguf.GGUFWriter
+) -> dict[int, _Token]:
+    # llama.cpp merges by the pieces' scores, which only the SentencePiece file has.
+    try:
+        pieces = SentencePieceProcessor(model_file=str(checkpoint.folder / "tokenizer.model"))
+    except (OSError, RuntimeError) as error:
+        raise ValueError(f"tokenizer.model is missing or damaged: {error}") from error
+    writer.add_tokenizer_model("llama")
+    steps = (*_steps(tokenizer["normalizer"]), *_steps(tokenizer["pre_tokenizer"]))
+    writer.add_add_space_prefix(
+        any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
+    )
+    tests = {
+        TokenType.UNKNOWN: pieces.is_unknown,
+        TokenType.CONTROL: pieces.is_control,
+        TokenType.BYTE: pieces.is_byte,
+        TokenType.UNUSED: pieces.is_unused,
+    }
+    return {
+        index: _Token(
+            pieces.id_to_piece(index),
+            next((kind for kind, test in tests.items() if test(index)), TokenType.NORMAL),
+            pieces.get_score(index),
+        )
+        for index in range(len(pieces))
+    }
+
+
+def _wordpiece(tokenizer: dict[str, Any], writer: gguf.GGUFWriter) -> dict[int, _Token]:
+    writer.add_tokenizer_model("bert")
+    normaliser = tokenizer["normalizer"]
+    lowercase, strip_accents = normaliser["lowercase"], normaliser["strip_accents"]
+    writer.add_bool("tokenizer.ggml.normalizer.lowercase", lowercase)
+    writer.add_bool(
+        "tokenizer.ggml.normalizer.strip_accents", lowercase if strip_accents is None else strip_accents
+    )
+    # WordPiece marks the pieces that continue a word; llama.cpp marks those that start one.
+    return {
+        index: _Token(text[2:] if text.startswith("##") else f"▁{text}")
+        for text, index in tokenizer["model"]["vocab"].items()
+    }
+
+
+def _unigram(tokenizer: dict[str, Any], writer: gguf.GGUFWriter) -> dict[int, _Token]:
+    writer.add_tokenizer_model("t5")
+    writer.add_add_space_prefix(True)
+    writer.add_remove_extra_whitespaces(True)
+    for step in _steps(tokenizer["normalizer"]):
+        if step["type"] == "Precompiled":
+            writer.add_precompiled_charsmap(base64.b64decode(step["precompiled_charsmap"]))
+    model = tokenizer["model"]
+    tokens = {index: _Token(text, score=float(score)) for index, (text, score) in enumerate(model["vocab"])}
+    tokens[model["unk_id"]].kind = TokenType.UNKNOWN
+    return tokens
