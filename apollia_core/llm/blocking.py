@@ -1,0 +1,116 @@
+"""`runtime.blocking`: the calls of `LlmProxy` for plain threads."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack
+from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+
+from apollia_core.errors import ApolliaError
+from apollia_core.llm.proxy import LlmProxy, Messages
+from apollia_core.llm.request import Options
+from apollia_core.llm.stream import LlmStream
+from apollia_core.types import LlmResponse
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class BackgroundLoop:
+    """An event loop on its own thread, started by the first call and shared by all callers."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._stack = ExitStack()
+        self._portal: BlockingPortal | None = None
+        self._stopped = False
+
+    def call(self, function: Callable[[], Awaitable[T]]) -> T:
+        with self._lock:
+            if self._stopped:
+                raise ApolliaError("the runtime is closed")
+            if self._portal is None:
+                self._portal = self._stack.enter_context(start_blocking_portal(name="apollia-blocking"))
+            future = self._portal.start_task_soon(function)
+        try:
+            return future.result()
+        except BaseException:
+            if future.cancelled():
+                raise ApolliaError("the runtime was closed during the call") from None
+            future.cancel()  # Ctrl-C must stop the work too.
+            raise
+
+    def stop(self) -> None:
+        with self._lock:
+            portal, self._portal, self._stopped = self._portal, None, True
+        if portal:
+            portal.call(portal.stop, True)
+            self._stack.close()
+
+
+def _blocking(
+    method: Callable[Concatenate[LlmProxy, P], Awaitable[T]],
+) -> Callable[Concatenate[BlockingLlm, P], T]:
+    @functools.wraps(method)
+    def call(self: BlockingLlm, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._loop.call(functools.partial(method, self._llm, *args, **kwargs))
+
+    return call
+
+
+class BlockingStream:
+    """An `LlmStream` for a `for` loop. As there, leaving the loop stops the backend."""
+
+    def __init__(self, stream: LlmStream, loop: BackgroundLoop) -> None:
+        self._stream = stream
+        self._loop = loop
+        self._stepped: Iterator[str] | None = None
+
+    @property
+    def response(self) -> LlmResponse | None:
+        return self._stream.response
+
+    def __iter__(self) -> Iterator[str]:
+        return self._stepped or _read(self._stream, self._loop)
+
+    def __next__(self) -> str:
+        self._stepped = iter(self)
+        return next(self._stepped)
+
+    def close(self) -> None:
+        self._loop.call(self._stream.aclose)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+def _read(stream: LlmStream, loop: BackgroundLoop) -> Iterator[str]:
+    pieces = aiter(stream)  # Dropped with this generator, and then finalised by the loop that ran it.
+
+    async def read() -> str | None:
+        return await anext(pieces, None)
+
+    while (piece := loop.call(read)) is not None:
+        yield piece
+
+
+class BlockingLlm:
+    def __init__(self, llm: LlmProxy, loop: BackgroundLoop) -> None:
+        self._llm = llm
+        self._loop = loop
+
+    complete = _blocking(LlmProxy.complete)
+    complete_many = _blocking(LlmProxy.complete_many)
+    chat = _blocking(LlmProxy.chat)
+    embed = _blocking(LlmProxy.embed)
+    embed_many = _blocking(LlmProxy.embed_many)
+
+    def stream(self, messages: Messages, **options: Unpack[Options]) -> BlockingStream:
+        return BlockingStream(self._llm.stream(messages, **options), self._loop)

@@ -1,0 +1,2 @@
+def load_config(path):
+    raise NotImplementedError

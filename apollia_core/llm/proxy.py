@@ -1,0 +1,204 @@
+"""`ctx.llm`: the same calls whatever the backend."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import AsyncGenerator, Awaitable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack
+
+import anyio
+
+from apollia_core.backends.remote import Remote, SecretSource
+from apollia_core.errors import ApolliaError, BackendNotConfigured, BudgetExceeded
+from apollia_core.llm.budget import BudgetMeter
+from apollia_core.llm.request import Call, Options, prepare
+from apollia_core.llm.router import LlmRouter, next_event
+from apollia_core.llm.stream import LlmStream, Outcome
+from apollia_core.llm.tools import tool_specs
+from apollia_core.types import (
+    Finished,
+    LlmResponse,
+    MalformedCall,
+    ReasoningDelta,
+    TextDelta,
+    ToolCall,
+    Usage,
+)
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+T = TypeVar("T")
+Messages: TypeAlias = Iterable[Mapping[str, Any]]
+
+_ONE_TOKEN = Usage(completion_tokens=1)
+
+
+class LlmProxy:
+    """Calls a model through the router, within a budget. Each call to a chat model is one step."""
+
+    def __init__(
+        self, router: LlmRouter, budget: BudgetMeter | None = None, secrets: SecretSource | None = None
+    ) -> None:
+        self._router = router
+        self._budget = budget
+        self._secrets = secrets
+
+    @property
+    def default_backend(self) -> str:
+        """The backend of a call that names none; empty if there is none."""
+        return self._router.default
+
+    def context_length(self, backend: str | None = None) -> int | None:
+        """The most tokens that one request may hold, where that is known."""
+        return self._router.backend(self._router.route(backend)[0]).context_length
+
+    async def complete(self, messages: Messages, **options: Unpack[Options]) -> LlmResponse:
+        """Return the whole reply to `messages`."""
+        return await self._collect(self._prepare(messages, options))
+
+    async def chat(self, system: str, user: str | list[Any], **options: Unpack[Options]) -> LlmResponse:
+        """`complete` for a system prompt and one user message."""
+        messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
+        return await self.complete(messages, **options)
+
+    def stream(self, messages: Messages, **options: Unpack[Options]) -> LlmStream:
+        """Return the reply piece by piece. The work starts with the first read."""
+        return LlmStream(partial(self._run, self._prepare(messages, options)))
+
+    async def complete_many(
+        self, message_lists: Iterable[Messages], *, max_concurrency: int = 64, **options: Unpack[Options]
+    ) -> list[LlmResponse | ApolliaError]:
+        """Complete each list, in order. A call that fails gives its error and stops no other."""
+        if not isinstance(max_concurrency, int) or max_concurrency < 1:
+            raise ValueError(f"max_concurrency must be a positive integer, got {max_concurrency!r}")
+        options["tools"] = tool_specs(options.get("tools") or ())
+        calls = [self._prepare(messages, options) for messages in message_lists]
+        pending = enumerate(calls)
+        results: dict[int, LlmResponse | ApolliaError] = {}
+
+        async def work() -> None:
+            for index, call in pending:
+                try:
+                    results[index] = await self._collect(call)
+                except ApolliaError as error:
+                    results[index] = error
+
+        try:
+            async with anyio.create_task_group() as workers:
+                for _ in range(min(max_concurrency, len(calls))):
+                    workers.start_soon(work)
+        except ExceptionGroup as group:  # A fault in the shared options, such as an unusable schema.
+            raise group.exceptions[0] from None
+        return [results[index] for index in range(len(calls))]
+
+    async def embed(self, text: str, *, backend: str | None = None) -> list[float]:
+        """Embed one text: with the local embedding model, unless `backend` names another."""
+        vector: list[float] = (await self.embed_many([text], backend=backend))[0].tolist()
+        return vector
+
+    async def embed_many(self, texts: Iterable[str], *, backend: str | None = None) -> NDArray[np.float32]:
+        """Embed texts in batches, and return one row for each."""
+        if isinstance(texts, str) or not isinstance(texts, Iterable):
+            raise ValueError(f"texts must be a list of str, not {type(texts).__name__}")
+        texts = list(texts)
+        for text in texts:
+            if not isinstance(text, str):
+                raise ValueError(f"a text to embed must be a str, not {type(text).__name__}")
+        if self._budget:
+            self._budget.check()
+        return await self._in_time(self._router.embed(texts, backend, self._secrets))
+
+    def _prepare(self, messages: Messages, options: Options) -> Call:
+        call = prepare(messages, options)
+        names = self._router.route(call.backend)
+        if self._budget and self._budget.limits.max_cost_usd is not None:
+            self._require_prices(names)
+        return call
+
+    def _require_prices(self, names: Sequence[str]) -> None:
+        for name in names:
+            backend = self._router.backend(name)
+            if isinstance(backend, Remote) and backend.cost(Usage()) is None:
+                raise BackendNotConfigured(
+                    f"max_cost_usd cannot be enforced: model {backend.model!r} of backend {name!r} has no "
+                    "known price. Give the backend one with price="
+                )
+
+    async def _collect(self, call: Call) -> LlmResponse:
+        outcome = Outcome()
+        async for _ in self._run(call, outcome, text_only=True):
+            pass
+        assert outcome.response is not None
+        return outcome.response
+
+    async def _run(self, call: Call, outcome: Outcome, text_only: bool) -> AsyncGenerator[Any, None]:
+        budget = self._budget
+        if budget:
+            budget.begin_step()
+        timed = budget is not None and budget.wall_clock_remaining is not None
+        # Usage is known only at the end. Until then each piece counts as one token, so that a token
+        # limit can end a long reply and an abandoned one is not free.
+        metered = budget is not None and budget.limits.max_total_tokens is not None
+        advanced = 0
+        text: list[str] = []
+        reasoning: list[str] = []
+        tool_calls: list[ToolCall] = []
+        malformed_calls: list[MalformedCall] = []
+
+        started = time.perf_counter()
+        start = self._router.start(call.request, self._router.route(call.backend), self._secrets)
+        backend, event, events = await self._in_time(start)
+        try:
+            while not isinstance(event, Finished):
+                if budget:
+                    budget.check()
+                    if metered:
+                        budget.charge(_ONE_TOKEN)
+                        advanced += 1
+                if isinstance(event, TextDelta):
+                    text.append(event.text)
+                    if text_only:
+                        yield event.text
+                elif isinstance(event, ReasoningDelta):
+                    reasoning.append(event.text)
+                elif isinstance(event, ToolCall):
+                    tool_calls.append(event)
+                else:
+                    malformed_calls.append(event)
+                if not text_only:
+                    yield event
+                event = await (self._in_time(next_event(events)) if timed else next_event(events))
+        finally:
+            await events.aclose()
+
+        usage = event.usage
+        if budget:
+            rest = replace(usage, completion_tokens=usage.completion_tokens - advanced) if advanced else usage
+            budget.charge(rest)
+        response = outcome.response = LlmResponse(
+            content="".join(text),
+            latency_ms=round((time.perf_counter() - started) * 1000),
+            usage=usage,
+            backend=backend,
+            stop_reason=event.stop_reason,
+            reasoning="".join(reasoning),
+            tool_calls=tool_calls,
+            malformed_calls=malformed_calls,
+            provider_state=event.provider_state,
+        )
+        if call.schema and not tool_calls and not (malformed_calls and event.stop_reason != "max_tokens"):
+            response.parsed = call.schema.parse(response)
+        if not text_only:
+            yield event
+
+    async def _in_time(self, work: Awaitable[T]) -> T:
+        if not self._budget or (remaining := self._budget.wall_clock_remaining) is None:
+            return await work
+        with anyio.move_on_after(remaining):
+            return await work
+        limit = self._budget.limits.wall_clock_secs
+        raise BudgetExceeded(f"budget exhausted: wall_clock_secs={limit} reached")

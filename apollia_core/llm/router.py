@@ -1,0 +1,134 @@
+"""Picks the backend for a call, and is the only layer that retries or falls back."""
+
+from __future__ import annotations
+
+import logging
+import random
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+import anyio
+
+from apollia_core.backends.base import Backend
+from apollia_core.backends.remote import Remote, SecretSource
+from apollia_core.errors import ApolliaError, BackendError, BackendNotConfigured, ContextOverflow
+from apollia_core.types import ReplyEvent, Request
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from apollia_core.engine.embedder import Embedder
+
+T = TypeVar("T")
+Events = AsyncGenerator[ReplyEvent, None]
+
+LOCAL = "local"
+FIRST_BACKOFF_SECS = 0.5
+MAX_BACKOFF_SECS = 8.0
+MAX_RETRY_AFTER_SECS = 60.0  # A server that asks for more is treated as down.
+
+logger = logging.getLogger(__name__)
+
+
+class LlmRouter:
+    def __init__(
+        self,
+        backends: Mapping[str, Backend],
+        *,
+        embedder: Callable[[], Embedder],
+        default: str | None = None,
+        fallback: Sequence[str] = (),
+    ) -> None:
+        self.backends = dict(backends)
+        self.closed = False
+        self._embedder = embedder
+        if isinstance(fallback, str):
+            raise ValueError(f"fallback must be a list of names, such as [{fallback!r}]")
+        for key, name in [("default_backend", default), *(("fallback", name) for name in fallback)]:
+            if name is not None and name not in backends:
+                raise ValueError(f"{key} names {name!r}, but the backends are {list(backends)}")
+        if default is None and LOCAL in backends:
+            default = LOCAL
+        elif default is None and len(backends) == 1:
+            (default,) = backends
+        self.default = default or ""
+        self._route = list(dict.fromkeys([self.default, *fallback]))
+
+    def route(self, backend: str | None) -> list[str]:
+        """The names to try, in order. A caller who names a backend gets no other."""
+        names = self._route if backend is None else [backend]
+        self.backend(names[0])
+        return names
+
+    def backend(self, name: str) -> Backend:
+        self.ensure_open()
+        if name in self.backends:
+            return self.backends[name]
+        if name == LOCAL or not (name or self.backends):
+            raise BackendNotConfigured("no local model is configured: pass Runtime(model=...)")
+        if not name:
+            raise BackendNotConfigured(
+                f"choose one of {list(self.backends)} with backend=, or with Runtime(default_backend=...)"
+            )
+        raise BackendNotConfigured(f"no backend is named {name!r}; there are {list(self.backends)}")
+
+    def ensure_open(self) -> None:
+        if self.closed:
+            raise ApolliaError("the runtime is closed")
+
+    async def start(
+        self, request: Request, names: Sequence[str], secrets: SecretSource | None
+    ) -> tuple[str, ReplyEvent, Events]:
+        """Get a first event out of one of `names`. Past that point nothing is tried twice."""
+        for name in names:
+            backend = self.backend(name)
+            try:
+                return name, *await _retrying(name, backend, partial(_first_event, backend, request, secrets))
+            except (BackendError, ContextOverflow) as error:
+                if name == names[-1]:
+                    raise
+                logger.warning("backend %r failed, falling back: %s", name, error)
+        raise AssertionError("a route is never empty")
+
+    async def embed(
+        self, texts: Sequence[str], name: str | None, secrets: SecretSource | None
+    ) -> NDArray[np.float32]:
+        """There is no fallback here: two models' vectors cannot be compared."""
+        if name is None or name == LOCAL:
+            self.ensure_open()
+            return await self._embedder().embed(texts)
+        backend = self.backend(name)
+        embed = partial(backend.embed, secrets=secrets) if isinstance(backend, Remote) else backend.embed
+        return await _retrying(name, backend, partial(embed, texts))
+
+
+async def _first_event(
+    backend: Backend, request: Request, secrets: SecretSource | None
+) -> tuple[ReplyEvent, Events]:
+    events = backend.generate(request, secrets) if isinstance(backend, Remote) else backend.generate(request)
+    return await next_event(events), events
+
+
+async def next_event(events: Events) -> ReplyEvent:
+    try:
+        return await anext(events)
+    except StopAsyncIteration:
+        raise BackendError("the reply ended before it was complete", retryable=True) from None
+
+
+async def _retrying(name: str, backend: Backend, attempt: Callable[[], Awaitable[T]]) -> T:
+    for retries in range(backend.max_retries if isinstance(backend, Remote) else 0):
+        try:
+            return await attempt()
+        except BackendError as error:
+            if not error.retryable or (error.retry_after or 0) > MAX_RETRY_AFTER_SECS:
+                raise
+            if error.retry_after is None:
+                delay = min(FIRST_BACKOFF_SECS * 2**retries, MAX_BACKOFF_SECS) * random.uniform(0.5, 1)
+            else:
+                delay = error.retry_after * random.uniform(1, 1.25)
+            logger.info("backend %r failed, retrying in %.1f s: %s", name, delay, error)
+        await anyio.sleep(delay)
+    return await attempt()

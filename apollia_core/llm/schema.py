@@ -1,0 +1,91 @@
+"""`schema=`: a JSON Schema or a pydantic model, and the check of a reply against it."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pydantic
+
+from apollia_core.errors import IncompleteOutput
+from apollia_core.types import JsonSchema, LlmResponse
+
+if TYPE_CHECKING:
+    from jsonschema.protocols import Validator
+
+
+@dataclass(frozen=True, slots=True)
+class OutputSchema:
+    json_schema: JsonSchema
+    _load: Callable[[str], Any]
+
+    def parse(self, response: LlmResponse) -> Any:
+        if response.stop_reason != "end_turn":
+            raise IncompleteOutput(
+                f"the reply ended ({response.stop_reason}) before its JSON was complete", response
+            )
+        try:
+            return self._load(response.content)
+        except (ValueError, RecursionError) as error:
+            reason = describe_errors(error) if isinstance(error, pydantic.ValidationError) else error
+            raise IncompleteOutput(f"the reply does not fit the schema: {reason}", response) from error
+
+
+def output_schema(schema: object) -> OutputSchema:
+    if isinstance(schema, Mapping):
+        return OutputSchema(dict(schema), functools.partial(_load_json, validator_for(dict(schema))))
+    if isinstance(schema, type) and issubclass(schema, pydantic.BaseModel):
+        return _from_model(schema)
+    raise ValueError(f"schema must be a JSON Schema dict or a pydantic model, not {type(schema).__name__}")
+
+
+def validator_for(schema: JsonSchema) -> Validator:
+    """A validator that never fetches a `$ref`. A malformed schema is a `ValueError`."""
+    try:
+        return _validator(json.dumps(schema))
+    except (TypeError, RecursionError) as error:
+        raise ValueError(f"the schema is not usable JSON: {error}") from None
+
+
+def describe_errors(error: pydantic.ValidationError) -> str:
+    """Name each field and its fault. The values are left out: they may be long, or secret."""
+    return "; ".join(f"{'.'.join(map(str, e['loc'])) or 'value'}: {e['msg']}" for e in error.errors())
+
+
+@functools.lru_cache(maxsize=128)
+def _from_model(model: type[pydantic.BaseModel]) -> OutputSchema:
+    try:
+        return OutputSchema(model.model_json_schema(), model.model_validate_json)
+    except pydantic.PydanticUserError as error:
+        raise ValueError(f"{model.__name__} has no JSON Schema: {error.message}") from None
+
+
+@functools.lru_cache(maxsize=1024)
+def _validator(schema_text: str) -> Validator:
+    import jsonschema  # Slow to import, and many programs never give a raw schema.
+    import referencing
+
+    schema = json.loads(schema_text)
+    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    try:
+        kind.check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise ValueError(f"invalid JSON Schema at {error.json_path}: {error.message}") from None
+    validator: Validator = kind(schema, registry=referencing.Registry())
+    return validator
+
+
+def _load_json(validator: Validator, content: str) -> Any:
+    from referencing.exceptions import Unresolvable
+
+    value = json.loads(content)
+    try:
+        error = next(iter(validator.iter_errors(value)), None)
+    except Unresolvable as unresolved:
+        raise ValueError(f"the schema's $ref {unresolved.ref!r} points outside it") from None
+    if error is not None:
+        raise ValueError(f"{error.json_path}: {error.message}")
+    return value

@@ -1,0 +1,163 @@
+"""What a model is told about a tool: read from a descriptor, or from a signature and a docstring."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, TypeAlias, get_type_hints
+from weakref import WeakKeyDictionary
+
+import docstring_parser
+import pydantic
+from pydantic.json_schema import GenerateJsonSchema
+
+from apollia_core.llm.schema import describe_errors, validator_for
+from apollia_core.types import JsonSchema, ToolSpec
+
+ToolLike: TypeAlias = Callable[..., Any] | Mapping[str, Any] | ToolSpec
+
+_NAME = re.compile(r"[\w.:/-]+")
+
+
+class ToolSpecs(tuple[ToolSpec, ...]):
+    """Tools that were checked together, and that `LlmProxy` does not check again."""
+
+    __slots__ = ()
+
+
+def tool_specs(tools: Iterable[ToolLike]) -> ToolSpecs:
+    if isinstance(tools, ToolSpecs):
+        return tools
+    if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
+        raise ValueError(f"tools must be a list, not {type(tools).__name__}")
+    by_name: dict[str, ToolSpec] = {}
+    for spec in map(tool_spec, tools):
+        if spec.name in by_name:
+            raise ValueError(f"two tools are named {spec.name!r}")
+        by_name[spec.name] = spec
+    return ToolSpecs(by_name.values())
+
+
+def tool_spec(tool: ToolLike) -> ToolSpec:
+    """Describe a function, a descriptor, or an object that has a `spec`."""
+    if isinstance(spec := getattr(tool, "spec", tool), ToolSpec):
+        return spec
+    if isinstance(tool, Mapping):
+        return _from_descriptor(tool)
+    if not callable(tool):
+        raise ValueError(f"a tool is a function or a descriptor, not {type(tool).__name__}")
+    described = parameters(tool)
+    return ToolSpec(_checked_name(described.name), described.description, described.schema)
+
+
+def _from_descriptor(descriptor: Mapping[str, Any]) -> ToolSpec:
+    if isinstance(descriptor.get("function"), Mapping):  # OpenAI's wrapper, whose description is optional
+        descriptor = {"description": "", **descriptor["function"]}
+    name = _checked_name(descriptor.get("name"))
+    if not isinstance(description := descriptor.get("description"), str):
+        raise ValueError(f"tool {name!r} needs a 'description'")
+    schema = descriptor.get("parameters") or descriptor.get("input_schema") or {"properties": {}}
+    if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
+        raise ValueError(f"the schema of tool {name!r} must describe an object")
+    schema = {"type": "object", **schema}
+    try:
+        validator_for(schema)
+    except ValueError as error:
+        raise ValueError(f"tool {name!r}: {error}") from None
+    return ToolSpec(name, description, schema)
+
+
+def _checked_name(name: object) -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ValueError(f"a tool needs a 'name' made of letters, digits and _ . : / -, got {name!r}")
+    return name
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    """Titles repeat the names, and the model would pay for them in every prompt."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class Parameters:
+    """The arguments that a model may give a function. One named `ctx` is left for the harness."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        signature = inspect.signature(function)
+        preset: set[str] = set()
+        while isinstance(function, functools.partial):
+            preset.update(function.keywords)
+            function = function.func
+        self.name: str = getattr(function, "__name__", type(function).__name__)
+        self.takes_ctx = "ctx" in signature.parameters.keys() - preset
+        docstring = docstring_parser.parse(inspect.getdoc(function) or "")
+        self.description = (docstring.description or "").strip()
+        notes = {entry.arg_name: entry.description for entry in docstring.params}
+        offered = [
+            p
+            for p in signature.parameters.values()
+            if p.name != "ctx" and p.name not in preset and p.kind is not p.VAR_POSITIONAL
+        ]
+        try:
+            self._model = _arguments_model(function, offered, notes)
+            self.schema: JsonSchema = self._model.model_json_schema(schema_generator=_WithoutTitles)
+        except (NameError, pydantic.PydanticUserError) as error:
+            reason = str(error).partition("\n")[0]
+            raise ValueError(f"tool {self.name!r} has a type with no JSON Schema: {reason}") from None
+        del self.schema["title"]
+
+    def bind(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Convert JSON arguments to the annotated types. The `ValueError` is written for the model."""
+        try:
+            values = self._model.model_validate(arguments)
+        except pydantic.ValidationError as error:
+            raise ValueError(describe_errors(error)) from None
+        named = {key.removeprefix("arg_"): value for key, value in values.__dict__.items()}
+        return named | (values.model_extra or {})
+
+
+def _arguments_model(
+    function: Callable[..., Any], offered: list[inspect.Parameter], notes: Mapping[str, str | None]
+) -> type[pydantic.BaseModel]:
+    namespace = getattr(inspect.unwrap(function), "__globals__", None) or vars(inspect.getmodule(function))
+    fields: dict[str, Any] = {}
+    open_ended = False
+    for parameter in offered:
+        name = parameter.name
+        if parameter.kind is parameter.VAR_KEYWORD:
+            open_ended = True
+            continue
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            raise ValueError(f"a tool's arguments come by name, but {name!r} is positional-only")
+        field: dict[str, Any] = {"alias": name}
+        if notes.get(name):
+            field["description"] = notes[name]
+        annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
+        # Resolved one by one, because `ctx` and the return type may name imports made only for typing.
+        holder = type("Holder", (), {"__annotations__": {name: annotation}})
+        annotation = get_type_hints(holder, namespace, {}, include_extras=True)[name]
+        default = ... if parameter.default is parameter.empty else parameter.default
+        # The prefix keeps names such as `json` and `_id` clear of pydantic's own.
+        fields[f"arg_{name}"] = (Annotated[annotation, pydantic.Field(**field)], default)
+    config = pydantic.ConfigDict(extra="allow" if open_ended else "forbid")
+    return pydantic.create_model("Arguments", __config__=config, **fields)
+
+
+_functions: WeakKeyDictionary[Callable[..., Any], Parameters] = WeakKeyDictionary()
+_methods: WeakKeyDictionary[Callable[..., Any], Parameters] = WeakKeyDictionary()
+
+
+def parameters(function: Callable[..., Any]) -> Parameters:
+    """The `Parameters` of a function, built once for as long as it lives."""
+    if inspect.ismethod(function):
+        cache, key = _methods, function.__func__
+    elif inspect.isfunction(function) or isinstance(function, functools.partial):
+        cache, key = _functions, function
+    else:
+        return Parameters(function)
+    if key not in cache:
+        cache[key] = Parameters(function)
+    return cache[key]

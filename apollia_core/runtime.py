@@ -1,0 +1,214 @@
+"""`Runtime`: owns the engines, backends and stores, and builds each agent's `Ctx`."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Self
+
+import anyio
+from anyio import to_thread
+
+from apollia_core.backends.base import Backend
+from apollia_core.backends.remote import Remote
+from apollia_core.llm.blocking import BackgroundLoop, BlockingLlm
+from apollia_core.llm.budget import Budget, BudgetMeter
+from apollia_core.llm.config import load_config
+from apollia_core.llm.proxy import LlmProxy
+from apollia_core.llm.router import LOCAL, LlmRouter
+from apollia_core.types import Optimisations, Stats
+
+if TYPE_CHECKING:
+    from apollia_core.backends.local import Local
+    from apollia_core.engine.embedder import Embedder
+    from apollia_core.harness import Ctx
+
+_ALL_OPTIMISATIONS = Optimisations()
+
+
+class Runtime:
+    """One set of models and backends, for any number of agents, threads and event loops.
+
+    `async with` and `with` load the chat model on entry and close everything on exit. Without them the
+    model loads on first use, and `close()` or `aclose()` ends it. Arguments win over the `config` file.
+    """
+
+    def __init__(
+        self,
+        model: str | PathLike[str] | None = None,
+        *,
+        embedding_model: str | PathLike[str] | None = None,
+        backends: Mapping[str, Backend] | None = None,
+        default_backend: str | None = None,
+        fallback: Sequence[str] = (),
+        config: str | PathLike[str] | None = None,
+        context_length: int | None = None,
+        cache_tokens: int | None = None,
+        threads: int | None = None,
+        gpu_layers: int | None = None,
+        prefix_cache_dir: str | PathLike[str] | None = None,
+        dialect: str | None = None,
+        optimisations: Optimisations = _ALL_OPTIMISATIONS,
+    ) -> None:
+        settings = {} if config is None else load_config(config)
+
+        def setting(name: str, argument: Any) -> Any:
+            return settings.get(name) if argument is None else argument
+
+        # Chat and embedding take turns, so that together they keep to `threads`.
+        self._compute: dict[str, Any] = {
+            "threads": _positive("threads", setting("threads", threads)),
+            "gpu_layers": setting("gpu_layers", gpu_layers),
+            "compute_lock": threading.Lock(),
+        }
+        self._embedding_model = setting("embedding_model", embedding_model)
+        self._embedder: Embedder | None = None
+        self._local: Local | None = None
+        self._contexts: set[Ctx] = set()
+        self._lock = threading.Lock()
+
+        model = setting("model", model)
+        named: dict[str, Backend] = {**settings.get("backends", {}), **(backends or {})}
+        _check_backends(named, has_model=model is not None)
+        if model is not None:
+            from apollia_core.backends.local import Local
+
+            named[LOCAL] = self._local = Local(
+                model,
+                context_length=_positive("context_length", setting("context_length", context_length)),
+                cache_tokens=_positive("cache_tokens", setting("cache_tokens", cache_tokens)),
+                prefix_cache_dir=setting("prefix_cache_dir", prefix_cache_dir),
+                dialect=setting("dialect", dialect),
+                optimisations=optimisations,
+                **self._compute,
+            )
+        self._router = LlmRouter(
+            named,
+            embedder=self._get_embedder,
+            default=setting("default_backend", default_backend),
+            fallback=fallback or settings.get("fallback", ()),
+        )
+        self._loop = BackgroundLoop()
+        self.llm = LlmProxy(self._router)
+        self.blocking = BlockingLlm(self.llm, self._loop)
+
+    def context(
+        self,
+        *,
+        tools: Iterable[Any] = (),
+        memory: str | PathLike[str] | None = None,
+        namespace: str = "default",
+        budget: Budget | None = None,
+        secrets: Iterable[str] | Mapping[str, str] = (),
+        on_event: Callable[[Any], object] | None = None,
+        name: str = "default",
+    ) -> Ctx:
+        """Build what one agent works with. `memory` is a database path; the budget's clock starts now."""
+        from apollia_core.harness import Ctx, Secrets
+
+        self._router.ensure_open()
+        if budget is not None and not isinstance(budget, Budget):
+            raise ValueError(f"budget must be a Budget, not {type(budget).__name__}")
+        store = None
+        if memory is not None:
+            from apollia_core.memory import Memory
+
+            store = Memory(memory, namespace=namespace, embedder=self._get_embedder())
+        meter = BudgetMeter(budget)
+        declared = Secrets(secrets)
+        ctx = Ctx(
+            llm=LlmProxy(self._router, meter, declared),
+            memory=store,
+            tools=tools,
+            budget=meter,
+            secrets=declared,
+            on_event=on_event,
+            name=name,
+            on_close=self._contexts.discard,
+        )
+        self._contexts.add(ctx)
+        return ctx
+
+    def stats(self) -> Stats:
+        """The local engine's counters; all zero without a local model."""
+        return self._local.stats() if self._local else Stats()
+
+    def _get_embedder(self) -> Embedder:
+        with self._lock:
+            if self._embedder is None:
+                from apollia_core.engine.embedder import Embedder
+                from apollia_core.models import DEFAULT_EMBEDDING_MODEL
+
+                self._embedder = Embedder(self._embedding_model or DEFAULT_EMBEDDING_MODEL, **self._compute)
+            return self._embedder
+
+    def __enter__(self) -> Self:
+        self._router.ensure_open()
+        try:
+            if self._local:
+                self._local.load()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    async def __aenter__(self) -> Self:
+        return await to_thread.run_sync(self.__enter__)
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    def close(self) -> None:
+        """`aclose` for plain threads."""
+        if self._begin_closing():
+            try:
+                self._loop.call(self._release)
+            finally:
+                self._loop.stop()
+
+    async def aclose(self) -> None:
+        """Close the contexts that are still open, then the backends and models. Safe to repeat."""
+        if self._begin_closing():
+            with anyio.CancelScope(shield=True):
+                try:
+                    await self._release()
+                finally:
+                    await to_thread.run_sync(self._loop.stop)
+
+    def _begin_closing(self) -> bool:
+        with self._lock:
+            was_closed, self._router.closed = self._router.closed, True
+        return not was_closed
+
+    async def _release(self) -> None:
+        async with AsyncExitStack() as stack:  # Runs them all, last first, even if one fails.
+            if self._embedder:
+                stack.push_async_callback(to_thread.run_sync, self._embedder.close)
+            for backend in self._router.backends.values():
+                stack.push_async_callback(backend.aclose)
+            for ctx in self._contexts.copy():
+                stack.push_async_callback(ctx.aclose)
+
+    def __repr__(self) -> str:
+        return f"Runtime(backends={list(self._router.backends)}, default_backend={self._router.default!r})"
+
+
+def _check_backends(backends: Mapping[str, Backend], *, has_model: bool) -> None:
+    for name, backend in backends.items():
+        if isinstance(backend, type) or not hasattr(backend, "generate"):
+            raise ValueError(
+                f"backends[{name!r}] must be a backend such as Ollama('qwen3'), not {type(backend).__name__}"
+            )
+        if name == LOCAL and (has_model or isinstance(backend, Remote)):
+            raise ValueError("the backend name 'local' is kept for the model that runs in this process")
+
+
+def _positive(name: str, value: int | None) -> int | None:
+    if value is not None and (type(value) is not int or value < 1):
+        raise ValueError(f"{name} must be a positive integer, got {value!r}")
+    return value
