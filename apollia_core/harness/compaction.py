@@ -1,0 +1,152 @@
+"""Keeps a task's messages inside the model's context by summarising the older ones.
+
+A summary is asked for with the task's own tools and messages, followed by one instruction, so that request
+is nearly all cached. Afterwards the system prompt, the tools and the task still open the prompt.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeAlias
+
+from apollia_core.errors import BackendError, ContextOverflow
+from apollia_core.harness.conversation import Conversation
+from apollia_core.llm.messages import Normalised, normalise
+from apollia_core.types import LlmResponse, Message, ToolSpec
+
+Summarise: TypeAlias = Callable[[Normalised, int], Awaitable[LlmResponse]]
+
+OPERATING_SHARE = 0.75  # of the context; the rest is room for the next reply
+_IMAGE_TOKENS = 1500
+_INSTRUCTION = (
+    "Pause the task and summarise the conversation so far, in at most {words} words. The summary will "
+    "replace it, so keep the main request, the key concepts, the technical details (names, numbers, paths, "
+    "results), the decisions made and what remains to do. Write only the summary."
+)
+_RECAP: Message = {"role": "user", "content": "Summarise our conversation so far."}
+_RESUME: Message = {"role": "user", "content": "Continue the task."}
+_HEADING = "Summary of the conversation so far:\n"
+
+
+class Window:
+    """The messages of one task. Adding one and weighing them all take constant time."""
+
+    def __init__(self, conversation: Conversation, system: str, user: object, limit: int | None) -> None:
+        messages = normalise(conversation.messages)
+        opening = normalise([{"role": "system", "content": system}, {"role": "user", "content": user}])
+        if system:
+            messages[: _after_system(messages)] = opening[:1]
+        self.limit = limit
+        self._conversation = conversation
+        self._task = opening[-1]
+        self._tool_weight = 0
+        self._scale = 1.0
+        self._replace(messages)
+        if not conversation.transcript:
+            conversation.transcript += messages
+        for message in opening[1:]:
+            self.add(message)
+
+    @property
+    def tokens(self) -> int:
+        """An estimate, corrected by what the backend last counted."""
+        return round((self._weight + self._tool_weight) * self._scale)
+
+    def add(self, message: Message) -> None:
+        self.messages.append(message)
+        self._conversation.messages.append(message)
+        self._conversation.transcript.append(message)
+        self._weight += _weigh(message)
+
+    def offer(self, tools: Sequence[ToolSpec]) -> None:
+        self._tool_weight = sum(_weigh_text(f"{t.name}{t.description}{t.input_schema}") for t in tools)
+
+    def calibrate(self, prompt_tokens: int) -> None:
+        """Take the true size of the present prompt. Only upwards: some servers leave cached tokens out."""
+        self._scale = max(1.0, prompt_tokens / (self._weight + self._tool_weight))
+
+    def withdraw_unanswered_task(self) -> None:
+        """After a failure at the first step, leave the conversation ready for another try."""
+        for messages in (self._conversation.messages, self._conversation.transcript):
+            if messages and messages[-1] is self._task:
+                messages.pop()
+
+    async def compact(self, summarise: Summarise, *, urgent: bool) -> tuple[int, str] | None:
+        """Replace older turns with a summary. Returns their number and the summary, or None if none can go.
+
+        On any failure the messages stay as they were. When `urgent`, only the last turn is spared.
+        """
+        limit = self.limit or self.tokens
+        room = min(max(limit // 8, 64), 2048)
+        start = _after_system(self.messages)
+        cuts = self._cuts(start, limit, keep=0 if urgent else limit // 4, worth=0 if urgent else 2 * room)
+        instruction = {"role": "user", "content": _INSTRUCTION.format(words=room // 2)}
+        while cuts:
+            cut = cuts[-1]
+            try:
+                response = await summarise(Normalised([*self.messages[:cut], instruction]), room)
+                break
+            except ContextOverflow:
+                del cuts[len(cuts) // 2 :]
+        else:
+            return None
+        if not (summary := response.content.strip()) or response.stop_reason == "refusal":
+            raise BackendError("the model wrote no summary")
+        if response.stop_reason == "max_tokens":
+            summary += " [summary cut short]"
+
+        older, recent = self.messages[start:cut], self.messages[cut:]
+        # Roles keep alternating, which some chat templates require.
+        bridge = [
+            self._task if any(message is self._task for message in older) else _RECAP,
+            {"role": "assistant", "content": _HEADING + summary},
+            *([_RESUME] if recent[0]["role"] == "assistant" else []),
+        ]
+        if sum(map(_weigh, bridge)) >= sum(map(_weigh, older)):
+            return None
+        self._replace(Normalised([*self.messages[:start], *bridge, *recent]))
+        return len(older), summary
+
+    def _cuts(self, start: int, limit: int, keep: int, worth: int) -> list[int]:
+        """Where the older part may end: between turns, and early enough for its summary request to fit."""
+        cuts = []
+        total = self.tokens
+        before = (self._tool_weight + sum(map(_weigh, self.messages[:start]))) * self._scale
+        removable = 0.0
+        for index in range(start, len(self.messages)):
+            message = self.messages[index]
+            if message["role"] != "tool" and removable > worth:
+                if cuts and (before > limit or total - before < keep):
+                    break
+                cuts.append(index)
+            tokens = _weigh(message) * self._scale
+            before += tokens
+            if message is not self._task:
+                removable += tokens
+        return cuts
+
+    def _replace(self, messages: Normalised) -> None:
+        self.messages = messages
+        self._conversation.messages[:] = messages
+        self._weight = sum(map(_weigh, messages))
+
+
+def _after_system(messages: Sequence[Message]) -> int:
+    return int(bool(messages) and messages[0]["role"] == "system")
+
+
+def _weigh(message: Message) -> int:
+    content = message["content"]
+    if isinstance(content, str):
+        weight = _weigh_text(content)
+    else:
+        weight = sum(_weigh_text(b["text"]) if b["type"] == "text" else _IMAGE_TOKENS for b in content)
+    for call in message.get("tool_calls", ()):
+        weight += _weigh_text(json.dumps(call["function"], ensure_ascii=False))
+    return weight + len(message.get("reasoning", "")) // 4
+
+
+def _weigh_text(text: str) -> int:
+    """About 3.5 bytes a token, and the template's markers around the text."""
+    return len(text if text.isascii() else text.encode(errors="replace")) * 2 // 7 + 8

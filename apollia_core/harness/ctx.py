@@ -1,0 +1,71 @@
+"""`Ctx`: everything that one agent may use."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING, Self
+
+import anyio
+
+from apollia_core.harness.events import Events, Listener
+from apollia_core.harness.offload import Offload
+from apollia_core.harness.secrets import Secrets
+from apollia_core.harness.toolbox import Toolbox, ToolSource
+from apollia_core.llm.budget import BudgetMeter
+
+if TYPE_CHECKING:
+    from apollia_core.llm.proxy import LlmProxy
+    from apollia_core.memory import Memory
+
+
+class Ctx:
+    """Made by `Runtime.context`. Closing it closes its memory, its MCP servers and its offloaded files."""
+
+    def __init__(
+        self,
+        *,
+        llm: LlmProxy,
+        memory: Memory | None = None,
+        tools: Iterable[ToolSource] = (),
+        budget: BudgetMeter | None = None,
+        secrets: Secrets | None = None,
+        on_event: Listener | None = None,
+        name: str = "default",
+        on_close: Callable[[Ctx], object] | None = None,
+    ) -> None:
+        self.llm = llm
+        self.memory = memory
+        self.budget = budget or BudgetMeter()
+        self.secrets = secrets or Secrets()
+        self.events = Events(on_event)
+        self.logger = logging.getLogger(f"apollia.agent.{name}")
+        self.offload = Offload()
+        self.tools = Toolbox(self, tools)
+        self.closed = False
+        self._on_close = on_close
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.tools.select()  # A server that cannot start fails here, and not mid-task.
+        except BaseException:
+            await self.aclose()
+            raise
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        with anyio.CancelScope(shield=True):
+            async with AsyncExitStack() as stack:
+                if self._on_close:
+                    stack.callback(self._on_close, self)
+                if self.memory is not None:
+                    stack.push_async_callback(self.memory.aclose)
+                stack.callback(self.offload.close)
+                stack.push_async_callback(self.tools.aclose)

@@ -1,0 +1,155 @@
+"""`ctx.tools`: functions and MCP servers under one set of names."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import anyio
+
+from apollia_core.errors import ApolliaError
+from apollia_core.harness.mcp_server import McpServer
+from apollia_core.harness.tools import Output, Tool, ToolError, encodable, from_function
+from apollia_core.llm.tools import ToolLike, tool_spec
+
+if TYPE_CHECKING:
+    from apollia_core.harness.ctx import Ctx
+
+ToolSource: TypeAlias = ToolLike | McpServer
+
+DEFAULT_TIMEOUT = 120.0
+_LONGEST_NAME = 64  # OpenAI's limit.
+
+
+class Toolbox:
+    """The tools of a context. Those of a server are known once the context is entered or first used."""
+
+    def __init__(self, ctx: Ctx, sources: Iterable[ToolSource]) -> None:
+        self._ctx = ctx
+        self._tools: dict[str, Tool] = {}
+        self._by_full_name: dict[str, Tool] = {}  # mcp:<server>/<name>
+        self._held: set[McpServer] = set()
+        self._tools, self._unlisted = self._sort(sources)
+
+    def list_tools(self) -> list[str]:
+        return list(self._tools)
+
+    def tool_call_count(self) -> int:
+        return self._ctx.budget.tool_calls
+
+    async def describe(self, name: str) -> dict[str, Any] | None:
+        """A descriptor that `react` and `ctx.llm` accept, or None if there is no such tool."""
+        await self.select()
+        if (tool := self._find(name)) is None:
+            return None
+        return {
+            "name": tool.spec.name,
+            "version": None,
+            "description": tool.spec.description,
+            "input_schema": tool.spec.input_schema,
+            "output_schema": tool.output_schema,
+            "tags": ["dangerous"] if tool.dangerous else [],
+        }
+
+    async def call(self, tool_name: str, input: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Run a tool. A result that is not a dict comes under `content`; a failure raises `ToolError`."""
+        await self.select()
+        if (tool := self._find(tool_name)) is None:
+            raise ToolError(f"tool not found: {tool_name!r}")
+        try:
+            result = await self.run(tool, dict(input or {}), DEFAULT_TIMEOUT)
+        except ToolError as error:
+            raise ToolError(f"tool execution failed: {error}") from None
+        if isinstance(result, Output):
+            structured = {} if result.structured is None else {"structured": result.structured}
+            return {"content": result.content, **structured}
+        return result if isinstance(result, dict) else {"content": result}
+
+    async def run(self, tool: Tool, arguments: dict[str, Any], timeout: float | None) -> Any:
+        """Run a tool within its time and the budget. Raises `ToolError` or `BudgetExceeded`."""
+        budget = self._ctx.budget
+        budget.begin_tool_call()
+        seconds = tool.timeout or timeout or math.inf
+        if (remaining := budget.wall_clock_remaining) is not None:
+            seconds = min(seconds, remaining)
+        try:
+            with anyio.move_on_after(seconds):
+                return await tool.run(self._ctx, arguments)
+        except ToolError as error:
+            raise ToolError(encodable(self._ctx.secrets.redact(str(error)))) from None
+        budget.check()
+        raise ToolError(f"timed out after {seconds:g} s")
+
+    async def select(self, sources: Iterable[ToolSource] | None = None) -> dict[str, Tool]:
+        """The tools of `sources`, or else the context's, by the names that a model sees."""
+        if self._ctx.closed:
+            raise ApolliaError("the context is closed")
+        if self._unlisted:
+            tools = await self._with_servers(self._tools, self._unlisted)
+            if self._unlisted:  # Another task may have finished first.
+                self._tools, self._unlisted = tools, []
+        if sources is None:
+            return dict(self._tools)
+        return await self._with_servers(*self._sort(sources))
+
+    async def aclose(self) -> None:
+        async with AsyncExitStack() as stack:
+            while self._held:
+                stack.push_async_callback(self._held.pop().release)
+
+    def _find(self, name: str) -> Tool | None:
+        return self._tools.get(name) or self._by_full_name.get(name)
+
+    def _sort(self, sources: Iterable[ToolSource]) -> tuple[dict[str, Tool], list[McpServer]]:
+        if isinstance(sources, str | Mapping) or not isinstance(sources, Iterable):
+            raise ValueError(f"tools must be a list, not {type(sources).__name__}")
+        tools: dict[str, Tool] = {}
+        servers = []
+        for source in sources:
+            if isinstance(source, McpServer):
+                servers.append(source)
+                continue
+            tool = from_function(source) if callable(source) else self._from_descriptor(source)
+            if tools.setdefault(tool.spec.name, tool) is not tool:
+                raise ValueError(f"two tools are named {tool.spec.name!r}")
+        return tools, list(dict.fromkeys(servers))
+
+    def _from_descriptor(self, descriptor: ToolLike) -> Tool:
+        spec = tool_spec(descriptor)
+        if tool := self._find(spec.name):
+            return replace(tool, spec=spec)
+
+        async def missing(ctx: Ctx, arguments: dict[str, Any]) -> Any:
+            raise ToolError(f"tool not found: {spec.name!r} is described, but the context has no such tool")
+
+        return Tool(spec, missing)
+
+    async def _with_servers(self, functions: dict[str, Tool], servers: list[McpServer]) -> dict[str, Tool]:
+        for server in servers:  # All start now, so they start side by side.
+            if server not in self._held:
+                server.hold()
+                self._held.add(server)
+        served = [(server.name, tool) for server in servers for tool in await server.tools()]
+        uses = Counter([*functions, *(_portable(tool.spec.name) for _, tool in served)])
+        tools = dict(functions)
+        for server_name, tool in served:
+            name = _portable(tool.spec.name)
+            if uses[name] > 1:
+                name = _portable(f"{server_name}__{tool.spec.name}")
+            stem, copies = name[: _LONGEST_NAME - 4], 1
+            while name in tools:
+                copies += 1
+                name = f"{stem}_{copies}"
+            tools[name] = replace(tool, spec=replace(tool.spec, name=name))
+            self._by_full_name[f"mcp:{server_name}/{tool.spec.name}"] = tools[name]
+        return tools
+
+
+def _portable(name: str) -> str:
+    """`name` in the characters that every provider accepts."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:_LONGEST_NAME]
