@@ -46,7 +46,7 @@ def choose(sizes: Mapping[str, int | None], quantisation: str | None, *, where: 
     for name in sorted(sizes, key=lambda name: (len(name), name)):
         if name.lower().endswith(".gguf") and not re.search("mmproj|imatrix.gguf", name.lower()):
             found = _QUANTISATION.findall(name.upper())
-            label = re.sub("^FP", "F", found[-1]) if found else Path(name).stem.upper()
+            label = re.sub("^FP", "F", found[-1]) if found else Path(_PART.sub(r"\1\3", name)).stem.upper()
             models.setdefault(label, parts_of(name))
 
     label = quantisation or _default(models, sizes)

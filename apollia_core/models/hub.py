@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import CachedRevisionInfo, HfApi, constants, errors, scan_cache_dir
 from tqdm import tqdm
 
 from apollia_core.errors import ModelLoadError
@@ -33,21 +32,22 @@ class Snapshot:
     def __init__(self, repository: str, *, progress: bool) -> None:
         self._repository = repository
         self._progress = progress
+        self._api = HfApi()
         self.sizes: dict[str, int | None]
         try:
             with self._explained():
-                info = huggingface_hub.model_info(repository, files_metadata=True, timeout=_LISTING_TIMEOUT)
-        except ModelLoadError:
-            try:
-                folder = Path(str(huggingface_hub.snapshot_download(repository, local_files_only=True)))
-            except (OSError, ValueError):
-                folder = None
-            if folder is None:
+                info = self._api.model_info(repository, files_metadata=True, timeout=_LISTING_TIMEOUT)
+        except ModelLoadError as error:
+            if (copy := _newest_copy(repository)) is None:
                 raise
-            self._commit: str | None = folder.name
-            files = (path for path in folder.rglob("*") if path.is_file())
-            self.sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+            self.description = f"{error}; the copy on disk"
+            self._commit: str | None = copy.commit_hash
+            self.sizes = {
+                file.file_path.relative_to(copy.snapshot_path).as_posix(): file.size_on_disk
+                for file in copy.files
+            }
         else:
+            self.description = repository
             self._commit = info.sha
             self.sizes = {file.rfilename: file.size for file in info.siblings or ()}
 
@@ -66,7 +66,7 @@ class Snapshot:
         bar = tqdm if self._progress else _HiddenBar
         for name in names:
             with self._explained():
-                path = huggingface_hub.hf_hub_download(
+                path = self._api.hf_hub_download(
                     self._repository, name, revision=self._commit, tqdm_class=bar
                 )
         return Path(str(path)).parents[name.count("/")]
@@ -86,3 +86,12 @@ class Snapshot:
             ) from error
         except Exception as error:  # The client lets its HTTP library's and its storage's errors through.
             raise ModelLoadError(f"cannot download {self._repository}: {error}") from error
+
+
+def _newest_copy(repository: str) -> CachedRevisionInfo | None:
+    try:
+        cached = scan_cache_dir(constants.HF_HUB_CACHE).repos
+    except errors.CacheNotFound:
+        return None
+    copies = (copy for repo in cached if repo.cache_id == f"model/{repository}" for copy in repo.revisions)
+    return max(copies, key=lambda copy: copy.last_modified, default=None)

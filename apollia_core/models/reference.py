@@ -89,7 +89,7 @@ def _from_hub(repository: str, quantisation: str | None, progress: bool) -> Path
         from apollia_core.models.hub import Snapshot
 
         snapshot = Snapshot(repository, progress=progress)
-        if parts := gguf_files.choose(snapshot.sizes, quantisation, where=repository):
+        if parts := gguf_files.choose(snapshot.sizes, quantisation, where=snapshot.description):
             return gguf_files.checked(snapshot.download(parts) / parts[0])
         # Refuse before the weights are downloaded.
         check_supported(snapshot.download(["config.json"]), quantisation)
