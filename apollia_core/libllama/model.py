@@ -43,6 +43,15 @@ class Model:
         return int(api.llama_model_n_embd_out(self.pointer))
 
     @property
+    def cache_bytes_per_token(self) -> int:
+        """An estimate for an f16 KV cache, high for models in which not every layer attends."""
+        heads = max(1, api.llama_model_n_head(self.pointer))
+        head_size = self.metadata(f"{self.metadata('general.architecture')}.attention.key_length")
+        width = int(head_size or api.llama_model_n_embd(self.pointer) // heads)
+        kv_heads = max(1, api.llama_model_n_head_kv(self.pointer))
+        return int(4 * width * kv_heads * api.llama_model_n_layer(self.pointer))
+
+    @property
     def can_rewind(self) -> bool:
         """Whether a sequence's state can be cut at any token, which sharing and drafting need."""
         return not (

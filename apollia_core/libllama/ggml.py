@@ -1,0 +1,87 @@
+"""Runs single ggml operations on arrays, so that our kernels can be compared with llama.cpp's."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from apollia_core.libllama.library import address_of
+
+F32, F16, Q8_0, I32 = 0, 1, 8, 26
+_TYPES = {"float32": F32, "float16": F16, "int32": I32, "uint8": Q8_0}
+
+
+class _InitParams(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
+
+
+_SHAPE = (c_int, *[c_int64] * 4)
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "init": (c_void_p, _InitParams),
+    "free": (None, c_void_p),
+    "op_name": (c_char_p, c_int),
+    "backend_dev_count": (c_size_t,),
+    "new_tensor_4d": (c_void_p, c_void_p, *_SHAPE),
+    "custom_4d": (c_void_p, c_void_p, *_SHAPE, c_void_p, c_int, c_void_p, c_int, c_void_p),
+    "get_data": (c_void_p, c_void_p),
+    "get_name": (c_void_p, c_void_p),
+    "nelements": (c_int64, c_void_p),
+    "mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
+    "flash_attn_ext_rows": (c_void_p, *[c_void_p] * 6, c_float, c_float, c_float),
+    "new_graph": (c_void_p, c_void_p),
+    "build_forward_expand": (None, c_void_p, c_void_p),
+    "graph_compute_with_ctx": (c_int, c_void_p, c_void_p, c_int),
+}
+
+
+@functools.cache
+def function(name: str) -> Any:
+    return ctypes.CFUNCTYPE(*_SIGNATURES[name])(address_of(f"ggml_{name}"))
+
+
+def op_numbers() -> dict[str, int]:
+    """Operations are renumbered between releases. Nothing gives their count, so stop at the last we need."""
+    numbers: dict[str, int] = {}
+    while "CUSTOM" not in numbers:
+        number = len(numbers)
+        numbers[function("op_name")(number).decode()] = number
+    return numbers
+
+
+class Graph:
+    """A ggml context of `size` bytes."""
+
+    def __init__(self, size: int = 8 << 20) -> None:
+        self._context = function("init")(_InitParams(size, None, False))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        function("free")(self._context)
+
+    def node(self, operation: str, *arguments: object) -> int:
+        return int(function(operation)(self._context, *arguments))
+
+    def tensor(self, array: NDArray[Any]) -> int:
+        """A copy of `array`. Bytes stand for Q8_0 blocks."""
+        kind = _TYPES[array.dtype.name]
+        shape = [*reversed(array.shape), 1, 1, 1][:4]
+        if kind == Q8_0:
+            shape[0] = shape[0] // 34 * 32
+        tensor = self.node("new_tensor_4d", kind, *shape)
+        ctypes.memmove(function("get_data")(tensor), array.tobytes(), array.nbytes)
+        return tensor
+
+    def compute(self, node: int, threads: int) -> NDArray[np.float32]:
+        graph = self.node("new_graph")
+        function("build_forward_expand")(graph, node)
+        data, size = function("get_data")(node), 4 * function("nelements")(node)
+        ctypes.memset(data, 0xFF, size)  # NaN: an earlier result must not pass for this one.
+        function("graph_compute_with_ctx")(self._context, graph, threads)
+        return np.frombuffer(ctypes.string_at(data, size), np.float32)

@@ -1,0 +1,281 @@
+/* Attention over a KV cache that many sequences share.
+ *
+ * Up to 64 query rows form a block. Their masks are reduced to the list of cells that any of them sees,
+ * in order of first sight, which puts a shared prefix, and each sequence's own cells, in runs. Each tile
+ * of that list is converted to float once, and then serves only the rows that see some of it, with all
+ * their grouped heads. When there are too few (block, KV head) tasks to keep the threads even, each is
+ * cut along the list, and the thread that finishes last merges the parts.
+ *
+ * Needs lanes.h, `larger`, `any`, `widen` and `widen_transposed`. */
+#include <stdatomic.h>
+
+enum {
+    BLOCK_ROWS = 64,
+    VECTORS = 4, /* with QUERIES, a register tile of 12 accumulators */
+    QUERIES = 3,
+    TILE = VECTORS * LANES,
+    MAX_PARTS = 8,
+    FEW_TASKS_PER_THREAD = 4,
+    MASKED = 0xFC00, /* -inf as f16 */
+};
+
+/* A score may pass the running maximum by this many powers of two before the sums are rescaled. */
+#define HEADROOM 8.0f
+#define UNSEEN -1e30f
+
+/* The online softmax of one query. */
+typedef struct {
+    float top, padding[7];
+    float total[8];
+    float values[];
+} Running;
+
+typedef struct {
+    int64_t group, block_rows, blocks, tasks, parts;
+    size_t running, states; /* bytes for one query, and for one block's */
+    size_t counters, shared, per_thread;
+} Plan;
+
+typedef struct {
+    uint64_t *seen_by; /* per cell, a bit per row of the block */
+    int32_t *list;
+    int64_t length;
+    float *queries, *keys, *values;
+    char *states;
+} Workspace;
+
+static Plan make_plan(const apollia_attention *a, int threads) {
+    Plan p;
+    int64_t rows = a->slices * a->rows;
+    p.group = a->heads / a->kv_heads;
+    p.blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
+    p.block_rows = (rows + p.blocks - 1) / p.blocks;
+    p.tasks = p.blocks * a->kv_heads;
+    p.parts = 1;
+    if (p.tasks < FEW_TASKS_PER_THREAD * threads)
+        while (p.parts < MAX_PARTS && p.tasks * p.parts % threads) p.parts++;
+    p.running = sizeof(Running) + a->value_size * sizeof(float);
+    p.states = p.block_rows * p.group * p.running;
+    p.counters = ROUND_UP(FEW_TASKS_PER_THREAD * threads * sizeof(atomic_int), 64);
+    p.shared = p.counters + (p.parts > 1 ? p.tasks * p.parts * p.states : 0);
+    p.per_thread = p.states + ROUND_UP(a->cell_count, 16) * (sizeof(uint64_t) + sizeof(int32_t)) +
+                   ((p.block_rows * p.group + TILE) * a->key_size + TILE * a->value_size) * sizeof(float);
+    return p;
+}
+
+static size_t attention_scratch(const apollia_attention *a, int threads) {
+    Plan p = make_plan(a, threads);
+    return p.shared + threads * p.per_thread;
+}
+
+static Workspace carve(const apollia_attention *a, const Plan *p, char *memory) {
+    Workspace w = {.states = memory};
+    w.queries = (float *)(memory + p->states);
+    w.keys = w.queries + p->block_rows * p->group * a->key_size;
+    w.values = w.keys + TILE * a->key_size;
+    w.seen_by = (uint64_t *)(w.values + TILE * a->value_size);
+    w.list = (int32_t *)(w.seen_by + a->cell_count);
+    return w;
+}
+
+static void list_cells(const apollia_attention *a, Workspace *w, int64_t first, int64_t rows) {
+    uint64_t *restrict seen_by = w->seen_by;
+    int32_t *restrict list = w->list;
+    int64_t length = 0, columns = a->columns;
+    memset(seen_by, 0, a->cell_count * sizeof(uint64_t));
+    for (int64_t r = 0; r < rows; r++) {
+        int64_t slice = (first + r) / a->rows, row = (first + r) % a->rows;
+        const uint16_t *mask = (const uint16_t *)(a->mask + slice * a->mask_slice + row * a->mask_row);
+        const int32_t *cells = a->cells ? a->cells + slice * columns : NULL;
+        for (int64_t column = 0; column < columns; column++) {
+            if (mask[column] == MASKED) continue;
+            int32_t cell = cells ? cells[column] : (int32_t)column;
+            if (!seen_by[cell]) list[length++] = cell;
+            seen_by[cell] |= (uint64_t)1 << r;
+        }
+    }
+    w->length = length;
+}
+
+typedef struct {
+    const float *query;
+    Running *running;
+    uint32_t visible; /* a bit per cell of the tile */
+} Reader;
+
+/* sums[i] += factors[i] . matrix, over VECTORS vectors of each of the matrix's `depth` rows */
+INLINE void accumulate(const int count, floats sums[QUERIES][VECTORS], const float *const *factors,
+                       const float *matrix, int64_t stride, int64_t depth) {
+    _Pragma("GCC unroll 2") for (int64_t d = 0; d < depth; d++, matrix += stride) {
+        floats spread[QUERIES];
+        UNROLLED for (int i = 0; i < count; i++) spread[i] = splat(factors[i][d]);
+        UNROLLED for (int j = 0; j < VECTORS; j++) {
+            floats row = load(matrix + j * LANES);
+            IN_REGISTER(row);
+            UNROLLED for (int i = 0; i < count; i++) sums[i][j] += spread[i] * row;
+        }
+    }
+}
+
+static void raise_top(Running *running, float top, int64_t value_size) {
+    floats shrink = power_of_two(splat(running->top - top));
+    running->top = top;
+    store(running->total, load(running->total) * shrink);
+    for (int64_t d = 0; d < value_size; d += LANES) store(running->values + d, load(running->values + d) * shrink);
+}
+
+INLINE void read_tile(const int count, const Reader *readers, const Workspace *w, int64_t key_size,
+                      int64_t value_size) {
+    floats sums[QUERIES][VECTORS];
+    float weights[QUERIES][TILE] __attribute__((aligned(64)));
+    const float *factors[QUERIES];
+    UNROLLED for (int i = 0; i < count; i++) {
+        factors[i] = readers[i].query;
+        UNROLLED for (int j = 0; j < VECTORS; j++) sums[i][j] = (floats){0};
+    }
+    accumulate(count, sums, factors, w->keys, TILE, key_size);
+    UNROLLED for (int i = 0; i < count; i++)
+        UNROLLED for (int j = 0; j < VECTORS; j++) store(weights[i] + j * LANES, sums[i][j]);
+
+    UNROLLED for (int i = 0; i < count; i++) {
+        Running *running = readers[i].running;
+        floats scores[VECTORS];
+        UNROLLED for (int j = 0; j < VECTORS; j++) scores[j] = load(weights[i] + j * LANES);
+        if (readers[i].visible != (uint32_t)(((uint64_t)1 << TILE) - 1)) {
+            ints bit;
+            UNROLLED for (int lane = 0; lane < LANES; lane++) bit[lane] = 1 << lane;
+            UNROLLED for (int j = 0; j < VECTORS; j++)
+                scores[j] = choose((bit & (int32_t)(readers[i].visible >> j * LANES)) != 0, scores[j], splat(-INFINITY));
+        }
+        floats tops = larger(larger(scores[0], scores[1]), larger(scores[2], scores[3]));
+        if (any(tops > running->top + HEADROOM)) raise_top(running, lane_max(tops), value_size);
+        floats total = load(running->total), top = splat(running->top);
+        UNROLLED for (int j = 0; j < VECTORS; j++) {
+            floats weight = power_of_two(scores[j] - top);
+            store(weights[i] + j * LANES, weight);
+            total += weight;
+        }
+        store(running->total, total);
+        factors[i] = weights[i];
+    }
+
+    for (int64_t d = 0; d < value_size; d += TILE) {
+        UNROLLED for (int i = 0; i < count; i++)
+            UNROLLED for (int j = 0; j < VECTORS; j++) sums[i][j] = load(readers[i].running->values + d + j * LANES);
+        accumulate(count, sums, factors, w->values + d, value_size, TILE);
+        UNROLLED for (int i = 0; i < count; i++)
+            UNROLLED for (int j = 0; j < VECTORS; j++) store(readers[i].running->values + d + j * LANES, sums[i][j]);
+    }
+}
+
+static void read_tile_with(int count, const Reader *readers, const Workspace *w, int64_t key_size, int64_t value_size) {
+    if (count == 3) read_tile(3, readers, w, key_size, value_size);
+    else if (count == 2) read_tile(2, readers, w, key_size, value_size);
+    else if (count == 1) read_tile(1, readers, w, key_size, value_size);
+}
+
+INLINE void prefetch(const char *at, int64_t halves) {
+    for (int64_t byte = 0; byte < 2 * halves; byte += 64) __builtin_prefetch(at + byte, 0, 2);
+}
+
+/* Converts one tile, padded with its last cell, and asks for the next: hardware prefetch cannot follow a list. */
+static void widen_tile(const apollia_attention *a, const Workspace *w, int64_t kv_head, int64_t start, int64_t end) {
+    const char *k = a->k + kv_head * a->k_head, *v = a->v + kv_head * a->v_head;
+    const int64_t key_size = a->key_size, value_size = a->value_size;
+    for (int lead = 0; lead < TILE; lead += LANES) {
+        const uint16_t *keys[LANES];
+        for (int lane = 0; lane < LANES; lane++) {
+            int64_t at = start + lead + lane, cell = w->list[MIN(at, end - 1)], next = w->list[MIN(at + TILE, end - 1)];
+            prefetch(k + next * a->k_cell, key_size);
+            prefetch(v + next * a->v_cell, value_size);
+            keys[lane] = (const uint16_t *)(k + cell * a->k_cell);
+            const uint16_t *value = (const uint16_t *)(v + cell * a->v_cell);
+            float *wide = w->values + (lead + lane) * value_size;
+            for (int64_t d = 0; d < value_size; d += LANES) store(wide + d, widen(value + d));
+        }
+        widen_transposed(keys, key_size, w->keys + lead, TILE);
+    }
+}
+
+static void attend(const apollia_attention *a, const Plan *p, const Workspace *w, int64_t first, int64_t rows,
+                   int64_t kv_head, int64_t start, int64_t end, char *states) {
+    const float scale = a->scale * LOG2_E;
+    memset(states, 0, p->states);
+    for (int64_t i = 0; i < rows * p->group; i++) {
+        int64_t row = first + i / p->group, head = kv_head * p->group + i % p->group;
+        const float *query = (const float *)(a->q + row / a->rows * a->q_slice + row % a->rows * a->q_row + head * a->q_head);
+        for (int64_t d = 0; d < a->key_size; d += LANES) store(w->queries + i * a->key_size + d, load(query + d) * scale);
+        ((Running *)(states + i * p->running))->top = UNSEEN;
+    }
+    for (; start < end; start += TILE) {
+        int width = (int)MIN(TILE, end - start);
+        uint64_t seen_by[TILE], some = 0, all = width == TILE ? ~(uint64_t)0 : 0;
+        for (int c = 0; c < width; c++) {
+            seen_by[c] = w->seen_by[w->list[start + c]];
+            some |= seen_by[c];
+            all &= seen_by[c];
+        }
+        widen_tile(a, w, kv_head, start, end);
+        Reader readers[QUERIES];
+        int count = 0;
+        for (; some; some &= some - 1) {
+            int row = __builtin_ctzll(some);
+            uint32_t visible = 0;
+            if (all >> row & 1) visible = (uint32_t)(((uint64_t)1 << TILE) - 1);
+            else for (int c = 0; c < width; c++) visible |= (uint32_t)(seen_by[c] >> row & 1) << c;
+            for (int64_t i = row * p->group; i < (row + 1) * p->group; i++) {
+                readers[count++] = (Reader){w->queries + i * a->key_size, (Running *)(states + i * p->running), visible};
+                if (count == QUERIES) {
+                    read_tile_with(count, readers, w, a->key_size, a->value_size);
+                    count = 0;
+                }
+            }
+        }
+        read_tile_with(count, readers, w, a->key_size, a->value_size);
+    }
+}
+
+static void merge_parts(const apollia_attention *a, const Plan *p, int64_t first, int64_t rows, int64_t kv_head,
+                        const char *states) {
+    for (int64_t i = 0; i < rows * p->group; i++) {
+        const Running *parts[MAX_PARTS];
+        float shares[MAX_PARTS], top = UNSEEN, total = 0;
+        for (int64_t s = 0; s < p->parts; s++) {
+            parts[s] = (const Running *)(states + s * p->states + i * p->running);
+            top = parts[s]->top > top ? parts[s]->top : top;
+        }
+        for (int64_t s = 0; s < p->parts; s++) {
+            shares[s] = power_of_two(splat(parts[s]->top - top))[0];
+            total += shares[s] * lane_sum(load(parts[s]->total));
+        }
+        float inverse = total > 0 ? 1 / total : 0;
+        float *out = a->out + ((first + i / p->group) * a->heads + kv_head * p->group + i % p->group) * a->value_size;
+        for (int64_t d = 0; d < a->value_size; d += LANES) {
+            floats sum = {0};
+            for (int64_t s = 0; s < p->parts; s++) sum += shares[s] * load(parts[s]->values + d);
+            store(out + d, sum * inverse);
+        }
+    }
+}
+
+static void attention(const apollia_attention *a, int thread, int threads, char *scratch) {
+    const Plan p = make_plan(a, threads);
+    Workspace w = carve(a, &p, scratch + p.shared + thread * p.per_thread);
+    atomic_int *parts_done = (atomic_int *)scratch;
+    int64_t listed = -1;
+    for (int64_t unit = thread; unit < p.tasks * p.parts; unit += threads) {
+        int64_t task = unit / p.parts, part = unit % p.parts, block = task / a->kv_heads, kv_head = task % a->kv_heads;
+        int64_t first = block * p.block_rows, rows = MIN(p.block_rows, a->slices * a->rows - first);
+        if (block != listed) list_cells(a, &w, first, rows);
+        listed = block;
+        int64_t tiles = (w.length + TILE - 1) / TILE;
+        int64_t start = tiles * part / p.parts * TILE, end = MIN(tiles * (part + 1) / p.parts * TILE, w.length);
+        char *states = p.parts > 1 ? scratch + p.counters + task * p.parts * p.states : w.states;
+        attend(a, &p, &w, first, rows, kv_head, start, end, states + part * p.states);
+        if (p.parts > 1) {
+            if (atomic_fetch_add(&parts_done[task], 1) + 1 < p.parts) continue;
+            atomic_store(&parts_done[task], 0);
+        }
+        merge_parts(a, &p, first, rows, kv_head, states);
+    }
+}
