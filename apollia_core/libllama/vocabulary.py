@@ -1,0 +1,127 @@
+"""A model's tokens, and tokenising in which text can never become a marker."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from apollia_core.errors import ModelLoadError
+from apollia_core.libllama.library import api
+from apollia_core.libllama.model import Model
+
+
+@dataclass(frozen=True, slots=True)
+class Marker:
+    """A token that gives a prompt its structure, such as the start of a role or of a call."""
+
+    token: int
+    is_control: bool
+    strips_left: bool
+    strips_right: bool
+
+
+class Vocabulary:
+    """Thread-safe, and valid while its model is open."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        if api.llama_vocab_type(self._pointer) == api.LLAMA_VOCAB_TYPE_NONE:
+            raise ModelLoadError(f"{model.path} has no vocabulary")
+        self.size: int = api.llama_vocab_n_tokens(self._pointer)
+        self.bos: int = api.llama_vocab_bos(self._pointer)  # negative if there is none
+        self.eos: int = api.llama_vocab_eos(self._pointer)
+        self.adds_bos: bool = api.llama_vocab_get_add_bos(self._pointer) and self.bos >= 0
+        self.markers = self._find_markers()
+        self.marker_pattern = re.compile(f"({_any_of(self.markers) or '(?!)'})")
+        self.marker_starts = re.compile(f"(?={self.marker_pattern.pattern})(?s:.)")
+
+    @property
+    def _pointer(self) -> int:
+        if not self._model.vocab_pointer:
+            raise ModelLoadError(f"{self._model.path} has been closed")
+        return int(self._model.vocab_pointer)
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        """What each token writes when it is generated. Control tokens write their text."""
+        return [self.piece(token) for token in range(self.size)]
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        pointer = self._pointer
+        return frozenset(token for token in range(self.size) if api.llama_vocab_is_eog(pointer, token))
+
+    def piece(self, token: int, capacity: int = 64) -> bytes:
+        buffer = ctypes.create_string_buffer(capacity)
+        size = api.llama_token_to_piece(self._pointer, token, buffer, capacity, 0, True)
+        return buffer.raw[:size] if size >= 0 else self.piece(token, -size)
+
+    def tokenize(self, text: str, *, add_special: bool = False) -> list[int]:
+        """Tokenise plain text. `add_special` adds what the model expects around it, such as BOS."""
+        # libllama matches user-defined tokens even when told not to, so cut through every marker.
+        cuts = [match.end() for match in self.marker_starts.finditer(text)]
+        if not cuts:
+            return self._tokenize(text, add_special)
+        tokens = self._tokenize(text[: cuts[0]])
+        for start, end in itertools.pairwise([*cuts, len(text)]):
+            tokens += self.tokenize_continuation(text[start:end])
+        around = self._tokenize("", add_special)
+        leading = around[:1] == [self.bos]
+        return around[:leading] + tokens + around[leading:]
+
+    def tokenize_continuation(self, text: str) -> list[int]:
+        """Tokenise text that holds no marker, without the space that SentencePiece puts first."""
+        if not (lead := self._line_break):
+            return self._tokenize(text)
+        tokens = self._tokenize("\n" + text)
+        return tokens[len(lead) :] if tokens[: len(lead)] == lead else self._tokenize(text)
+
+    @cached_property
+    def _line_break(self) -> list[int]:
+        """The tokens of a line break, if a space is put before it."""
+        tokens = self._tokenize("\n")
+        return tokens if b"".join(map(self.piece, tokens)) == b" \n" else []
+
+    def _tokenize(self, text: str, add_special: bool = False) -> list[int]:
+        data = text.encode(errors="replace")
+        capacity = len(data) + 8
+        while True:
+            tokens = (api.llama_token * capacity)()
+            count = api.llama_tokenize(self._pointer, data, len(data), tokens, capacity, add_special, False)
+            if count >= 0:
+                return list(tokens[:count])
+            capacity = -count
+
+    def _find_markers(self) -> dict[str, Marker]:
+        markers = {}
+        pointer = self._pointer
+        control = api.LLAMA_TOKEN_ATTR_CONTROL | api.LLAMA_TOKEN_ATTR_UNKNOWN
+        for token in range(self.size):
+            attributes = api.llama_vocab_get_attr(pointer, token)
+            if not attributes & (control | api.LLAMA_TOKEN_ATTR_USER_DEFINED):
+                continue
+            text = api.llama_vocab_get_text(pointer, token).decode(errors="replace")
+            # Vocabularies also define runs of whitespace and whole words, which are ordinary text.
+            if len(text) > 1 and (attributes & control or (text.strip().strip("▁") and not text.isalnum())):
+                markers[text] = Marker(
+                    token,
+                    is_control=bool(attributes & control),
+                    strips_left=bool(attributes & api.LLAMA_TOKEN_ATTR_LSTRIP),
+                    strips_right=bool(attributes & api.LLAMA_TOKEN_ATTR_RSTRIP),
+                )
+        return markers
+
+
+def _any_of(texts: Iterable[str], depth: int = 0) -> str:
+    """A pattern for the longest of `texts`, shaped as a trie: there can be thousands."""
+    ordered = sorted(texts, reverse=True)
+    if len(ordered) < 2 or depth > 32:
+        return "|".join(map(re.escape, ordered))
+    return "|".join(
+        f"{re.escape(first)}(?:{_any_of([text[1:] for text in group], depth + 1)})"
+        for first, group in itertools.groupby(ordered, key=lambda text: text[:1])
+    )

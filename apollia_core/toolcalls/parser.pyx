@@ -1,0 +1,599 @@
+# cython: language_level=3, boundscheck=False, wraparound=False, auto_pickle=False, binding=False
+# distutils: extra_compile_args = -O2
+"""Splits a model's output into text, reasoning and calls, walking the states of its dialect.
+
+No decision depends on where a chunk ends: a step that lacks the bytes to decide waits for them.
+Bytes are read once, or twice if they were held as a possible call and turn out to be prose.
+"""
+
+cimport cython
+from cpython.mem cimport PyMem_Free
+from cpython.unicode cimport PyUnicode_AsUTF8AndSize, PyUnicode_DecodeUTF8
+from libc.string cimport memmove
+
+from apollia_core.toolcalls.buffer cimport (
+    Buffer, append, append_escaped, byte, is_alphanumeric, is_space, put, whole_characters
+)
+from apollia_core.toolcalls.literals cimport (
+    BARE_KEYS, DONE, FAILED, PYTHON, PYTHON_CALL, STRICT_JSON, Scanner
+)
+from apollia_core.toolcalls.states cimport (
+    FIELDS, GAP, HEADER, ID, IS_STRING, JSON, JSON_KEY, JSON_NAME, JSON_UNUSED, KEY, KEYWORDS, MARKUP, NAME,
+    NO_MATCH, NONE, PARTIAL, RAW, REASONING, SKIP, TEXT, Machine, Slot, State, compare, machine_for, match
+)
+
+import json
+import re
+
+from apollia_core.toolcalls.schemas import parameter_types, schemas_by_name, type_of
+
+cdef enum:
+    MAX_BYTES = 64 << 20
+    MAX_WORD_BYTES = 1024
+
+MAX_CALL_BYTES = MAX_BYTES
+cdef object RECIPIENT = re.compile(r"to=(functions\.)?([^\s<]*)")
+cdef frozenset ONLY_STRING = frozenset({"string"})
+cdef frozenset NEVER_STRING = frozenset({"integer", "number", "boolean", "null", "array", "object"})
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(16)
+cdef class Event:
+    """A piece of a reply. Fields that its `kind` does not use are empty."""
+
+    cdef readonly str kind, name, reason
+    cdef bytes _text  # Decoded on demand: most callers never read the text of arguments.
+    cdef dict _arguments
+
+    def __init__(self):
+        raise TypeError("events come from ToolCallParser")
+
+    @property
+    def text(self):
+        return "" if self._text is None else self._text.decode("utf-8", "replace")
+
+    @property
+    def arguments(self):
+        return {} if self._arguments is None else self._arguments
+
+    def __repr__(self):
+        values = [f", {key}={getattr(self, key)!r}" for key in ("name", "arguments", "text", "reason")
+                  if getattr(self, key)]
+        return f"Event({self.kind!r}{''.join(values)})"
+
+
+@cython.final
+cdef class ToolCallParser:
+    """Parses one reply. `tools` gives the types of arguments in dialects that do not quote strings."""
+
+    cdef Machine machine
+    cdef State state
+    cdef Scanner scanner
+    cdef dict schemas
+    cdef list events
+    cdef bint is_closed, is_overflowed
+
+    cdef Buffer input
+    cdef Py_ssize_t pos  # the next byte to read
+    cdef Py_ssize_t mark  # where the current gap, word or raw value starts
+    cdef Py_ssize_t begin  # where the current call's markup starts
+    cdef bint in_slot
+
+    # Calls inside reasoning, which are calls only if the output ends with them.
+    cdef list held
+    cdef Py_ssize_t held_from
+    # Where text would resume while a call with no marker may still turn out to be prose, or -1.
+    cdef Py_ssize_t unsure_from
+
+    cdef str name, key
+    cdef dict arguments
+    cdef bint is_announced
+    cdef Buffer json  # arguments not yet sent, for notations other than JSON
+    cdef Py_ssize_t json_from, json_to  # the same for JSON, within `input`
+    cdef frozenset types  # of the raw value being read
+    cdef Py_ssize_t raw_sent, lookahead
+
+    # Skipping a broken call.
+    cdef str reason
+    cdef State resume
+    cdef bytes delimiter
+    cdef int depth
+    cdef byte quote
+    cdef bint is_python, in_delimited, just_failed
+
+    def __cinit__(self, dialect, tools=None, *, bint reasoning_open=False):
+        self.machine = machine_for(dialect)
+        self.state = self.machine.reasoning if reasoning_open else self.machine.start
+        self.scanner = Scanner.__new__(Scanner)
+        self.unsure_from = -1
+        if tools is not None and not self.machine.quotes_strings:
+            self.schemas = schemas_by_name(tools)
+
+    def __dealloc__(self):
+        PyMem_Free(self.input.data)
+        PyMem_Free(self.json.data)
+
+    def feed(self, chunk, /):
+        """Take the next bytes or text, and return the events that they settle."""
+        cdef const char* text
+        cdef Py_ssize_t size
+        if self.is_closed:
+            raise ValueError("the parser is closed")
+        if isinstance(chunk, str):
+            text = PyUnicode_AsUTF8AndSize(chunk, &size)
+        else:
+            if not isinstance(chunk, bytes):
+                chunk = memoryview(chunk).tobytes()
+            text, size = <bytes>chunk, len(<bytes>chunk)
+        if self.is_overflowed:
+            return []
+        if self.state.kind <= REASONING and self.pos:
+            self.input.size -= self.pos
+            memmove(self.input.data, self.input.data + self.pos, self.input.size)
+            self.pos = 0
+        append(&self.input, text, size)
+        self.events = []
+        self._run()
+        if self.is_announced:
+            self._send_arguments(False)
+        return self.events
+
+    def close(self):
+        """End the output, and return what was held back."""
+        self.events = []
+        if not self.is_closed:
+            self.is_closed = True
+            self._run()
+            while not self.is_overflowed and self._end():
+                self._run()
+        return self.events
+
+    cdef int _run(self) except -1:
+        cdef bint goes_on = True
+        while goes_on and self.pos < self.input.size and not self.is_overflowed:
+            if self.in_slot:
+                if self.state.slot >= JSON:
+                    goes_on = self._literal()
+                else:
+                    goes_on = self._raw() if self.state.slot == RAW else self._word()
+            elif self.state.kind == MARKUP:
+                goes_on = self._markup()
+            elif self.state.kind == GAP:
+                goes_on = self._gap()
+            elif self.state.kind == HEADER:
+                goes_on = self._header()
+            elif self.state.kind == SKIP:
+                goes_on = self._skip()
+            else:
+                goes_on = self._prose()
+            if self.state.kind > GAP and self.pos - self.begin > MAX_BYTES:
+                # Nothing says where such a call ends, so all that follows it is dropped too.
+                self.is_overflowed, self.held = True, None
+                self.reason = f"the call is larger than {MAX_BYTES} bytes"
+                self.pos = self.begin + MAX_WORD_BYTES
+                self.is_announced = False
+                self._report()
+        return 0
+
+    cdef bint _end(self) except -1:
+        """Settle the last state, and return whether that left bytes to read again."""
+        cdef bint in_gap = self.state.kind == GAP
+        self.pos = self.input.size
+        if in_gap and self.state is self.machine.start:
+            self._emit_text("text", self.mark, self.pos)
+        elif self.held is not None and (in_gap or not self.state.unfinished):
+            self.events += self.held
+        elif self.state.kind == SKIP:
+            self._report()
+        elif self.state.unfinished or self.in_slot or self.unsure_from >= 0 or (
+            self.state.kind == HEADER and "to=" in self._decode(self.begin, self.pos)
+        ):
+            self._fail("the output ends inside the call")
+            return True
+        return False
+
+    # Events
+
+    cdef inline str _decode(self, Py_ssize_t start, Py_ssize_t end):
+        return PyUnicode_DecodeUTF8(<const char*>self.input.data + start, end - start, "replace")
+
+    cdef Event _emit(self, str kind):
+        cdef Event event = Event.__new__(Event)
+        event.kind, event.name, event.reason = kind, "", ""
+        (self.events if self.held is None else self.held).append(event)
+        return event
+
+    cdef int _emit_text(self, str kind, Py_ssize_t start, Py_ssize_t end) except -1:
+        if end > start:
+            self._emit(kind)._text = self.input.data[start:end]
+        return 0
+
+    cdef int _announce(self) except -1:
+        if self.name is not None and not self.is_announced:
+            self.is_announced, self.unsure_from = True, -1
+            self._emit("call_start").name = self.name
+        return 0
+
+    cdef int _send_arguments(self, bint is_last) except -1:
+        cdef Py_ssize_t end
+        if self.json.size:
+            end = self.json.size if is_last else whole_characters(self.json.data, 0, self.json.size)
+            if end:
+                self._emit("arguments")._text = self.json.data[:end]
+                self.json.size -= end
+                memmove(self.json.data, self.json.data + end, self.json.size)
+        elif self.json_to > self.json_from:
+            end = self.json_to if is_last else whole_characters(self.input.data, self.json_from, self.json_to)
+            self._emit_text("arguments", self.json_from, end)
+            self.json_from = end
+        return 0
+
+    cdef void _forget_call(self) noexcept:
+        self.name = self.arguments = self.key = self.types = None
+        self.is_announced = self.in_slot = False
+        self.json.size = self.json_from = self.json_to = 0
+        self.unsure_from = -1
+
+    cdef int _complete(self) except -1:
+        cdef Event event
+        if self.arguments is None:
+            self.arguments = {}
+            append(&self.json, <const char*>b"{}", 2)
+        elif self.key is not None:
+            put(&self.json, c'}')
+        self._send_arguments(True)
+        event = self._emit("call")
+        event.name, event._arguments = self.name, self.arguments
+        self._forget_call()
+        self.begin, self.just_failed = self.pos, False
+        return 0
+
+    # Moving between states
+
+    cdef int _enter(self, State state) except -1:
+        if state.completes:
+            if not self.is_announced:
+                return self._fail("the call has no name")
+            if self.pos - self.begin > MAX_BYTES:
+                return 0
+            self._complete()
+        elif state.kind == GAP and self.unsure_from >= 0:
+            return self._fail("an empty list")
+        self.state, self.in_slot, self.mark = state, False, self.pos
+        if state.slot == RAW:
+            self._begin_raw()
+        return 0
+
+    cdef inline int _take(self, int edge) except -1:
+        self.pos += self.state.markers[edge].size
+        return self._enter(<State>self.state.targets[edge])
+
+    cdef int _fail(self, str reason) except -1:
+        cdef State state = self.state
+        cdef bint in_literal = self.in_slot and state.slot >= JSON
+        if self.held is not None:
+            # A half-written draft may have swallowed the end of the reasoning.
+            found = self.input.data[self.begin:self.pos].find(self.machine.reasoning_end)
+            if found >= 0:
+                self.pos = self.begin + found
+            return self._release()
+        if self.unsure_from >= 0:
+            self.pos, self.state = self.unsure_from, self.machine.text
+            self._forget_call()
+            return 0
+        if self.is_announced:
+            self._send_arguments(True)
+        # Stray markup after a broken call is part of the same fault.
+        self.reason = None if self.just_failed and not (state.unfinished or self.in_slot) else reason
+        self.resume = state.resume
+        self.depth = state.depth + (self.scanner.depth if in_literal else 0)
+        self.quote = self.scanner.quote if in_literal else 0
+        self.is_python = in_literal and state.slot == KEYWORDS
+        self.delimiter = state.delimiter if in_literal and state.slot == FIELDS else None
+        self.in_delimited = False
+        self._forget_call()
+        self.state = self.machine.skip
+        return 0
+
+    cdef int _release(self) except -1:
+        """What was held was only reasoning."""
+        self.held = None
+        self._forget_call()
+        self.pos = whole_characters(self.input.data, self.held_from, self.pos)
+        self.state = self.machine.reasoning
+        return self._emit_text("reasoning", self.held_from, self.pos)
+
+    cdef int _report(self) except -1:
+        cdef Event event
+        if self.reason is not None:
+            event = self._emit("malformed")
+            event._text, event.reason = self.input.data[self.begin:self.pos], self.reason
+        self.begin, self.just_failed = self.pos, True
+        return 0
+
+    # One step in each kind of state. Each returns False when it needs more bytes.
+
+    cdef inline int _match(self, State state, Py_ssize_t pos, bint is_final) noexcept:
+        return match(state, self.input.data + pos, self.input.size - pos, is_final)
+
+    cdef inline Py_ssize_t _after_space(self, Py_ssize_t pos) noexcept:
+        while pos < self.input.size and is_space(self.input.data[pos]):
+            pos += 1
+        return pos
+
+    cdef bint _prose(self) except -1:
+        cdef State state = self.state
+        cdef Py_ssize_t start = self.pos
+        cdef Py_ssize_t pos = start
+        cdef int edge = NO_MATCH
+        while pos < self.input.size:
+            edge = self._match(state, pos, self.is_closed)
+            if edge != NO_MATCH:
+                break
+            pos += 1
+        if edge == NO_MATCH and not self.is_closed:
+            pos = whole_characters(self.input.data, start, pos)
+        self._emit_text("text" if state.kind == TEXT else "reasoning", start, pos)
+        self.pos = self.begin = pos
+        if edge < 0:
+            return False
+        if state.kind == REASONING and (<State>state.targets[edge]).kind == MARKUP:
+            self.held, self.held_from = [], pos
+        self._take(edge)
+        return True
+
+    cdef bint _gap(self) except -1:
+        cdef Py_ssize_t text_from
+        cdef int edge
+        self.pos = self._after_space(self.pos)
+        if self.pos == self.input.size:
+            return False
+        edge = self._match(self.state, self.pos, self.is_closed)
+        if edge == PARTIAL:
+            return False
+        self.begin = self.pos
+        text_from = self.pos if self.state is self.machine.after_reasoning else self.mark
+        if edge != NO_MATCH:
+            if self.state.markers[edge].size == 1 and self.input.data[self.pos] in b"{[":
+                self.unsure_from = text_from
+            self._take(edge)
+        elif self.held is not None:
+            self._release()
+        else:
+            self.pos, self.state = text_from, self.machine.text
+        return True
+
+    cdef bint _markup(self) except -1:
+        cdef int edge
+        self.pos = self._after_space(self.pos)
+        if self.pos == self.input.size:
+            return False
+        edge = self._match(self.state, self.pos, False)
+        if edge == PARTIAL:
+            return False
+        if edge != NO_MATCH:
+            self._take(edge)
+        elif self.state.slot == NONE:
+            self._fail("unexpected text in the call's markup")
+        elif self.state.slot >= JSON:
+            self._begin_literal(self.state.slot, self.input.data[self.pos])
+        else:
+            self.in_slot, self.mark = True, self.pos
+        return True
+
+    cdef bint _header(self) except -1:
+        cdef int edge = NO_MATCH
+        while edge == NO_MATCH and self.pos < self.input.size:
+            if self.pos - self.mark > MAX_WORD_BYTES:
+                self.just_failed = False
+                self._fail("a message's header does not end")
+                return True
+            edge = self._match(self.state, self.pos, False)
+            self.pos += edge == NO_MATCH
+        if edge < 0:
+            return False
+        header = self._decode(self.begin, self.pos)
+        self.pos += self.state.markers[edge].size
+        recipient = RECIPIENT.search(header)
+        if recipient is None:
+            self._enter(self.machine.reasoning if "analysis" in header else self.machine.text)
+            return True
+        self._enter(self.machine.header_call)
+        if recipient[1] and recipient[2]:
+            self.name = recipient[2]
+            self._announce()
+        else:
+            self._fail("the message is not addressed to a function")
+        return True
+
+    cdef bint _word(self) except -1:
+        cdef Slot slot = self.state.slot
+        cdef byte char_
+        cdef int edge
+        while True:
+            if self.pos == self.input.size:
+                return False
+            if self.pos - self.mark > MAX_WORD_BYTES:
+                self._fail(f"a name is longer than {MAX_WORD_BYTES} bytes")
+                return True
+            edge = self._match(self.state.after_slot, self.pos, False)
+            if edge == PARTIAL:
+                return False
+            char_ = self.input.data[self.pos]
+            if edge != NO_MATCH or char_ in b"\n<":
+                break
+            if slot != KEY and not (is_alphanumeric(char_) or char_ in b".-:/"):
+                break
+            self.pos += 1
+        word = self._decode(self.mark, self.pos)
+        if not word and slot != ID:
+            self._fail("a name is missing")
+            return True
+        if slot == NAME:
+            self.name = word
+            if self.unsure_from < 0:
+                self._announce()
+        elif slot == KEY:
+            self.key = word.strip()
+        elif slot == IS_STRING:
+            self.types = ONLY_STRING if word == "true" else NEVER_STRING
+        self._enter(self.state.after_slot)
+        return True
+
+    cdef int _begin_literal(self, Slot slot, byte first) except -1:
+        if slot == JSON_NAME and self.name is not None:
+            return self._fail("the call has two names")
+        if slot == JSON_NAME or slot == JSON_KEY:
+            if first != c'"':
+                return self._fail("expected a string")
+        elif slot != JSON_UNUSED:
+            if self.arguments is not None:
+                return self._fail("the call has two sets of arguments")
+            if first != (c'(' if slot == KEYWORDS else c'{'):
+                return self._fail("the arguments are not an object")
+        if slot == KEYWORDS or slot == FIELDS:
+            self.scanner.begin(PYTHON_CALL if slot == KEYWORDS else BARE_KEYS, self.state.delimiter, &self.json)
+        else:
+            self.scanner.begin(STRICT_JSON, None, NULL)
+        if slot == JSON:
+            self.json_from = self.json_to = self.pos
+            self._announce()
+        self.in_slot = True
+        return 0
+
+    cdef bint _literal(self) except -1:
+        cdef Slot slot = self.state.slot
+        self.pos = self.scanner.scan(self.input.data, self.pos, self.input.size)
+        if slot == JSON:
+            self.json_to = self.pos
+        elif slot == KEYWORDS and (self.scanner.has_keyword or self.scanner.step == DONE):
+            self._announce()
+        if self.scanner.step == FAILED:
+            self._fail(self.scanner.error)
+            return True
+        if self.scanner.step != DONE:
+            return False
+        if slot <= FIELDS:
+            self.arguments = self.scanner.value
+        elif slot == JSON_NAME and self.scanner.value:
+            self.name = self.scanner.value
+            if self.unsure_from < 0 or self.arguments is not None:
+                self._announce()
+        self._enter(self.state.after_slot)
+        return True
+
+    cdef int _begin_raw(self) except -1:
+        cdef bytes prefix = f"{', ' if self.arguments else '{'}{json.dumps(self.key)}: ".encode()
+        if self.arguments is None:
+            self.arguments = {}
+        if self.types is None:
+            self.types = parameter_types((self.schemas or {}).get(self.name, {}), self.key)
+        append(&self.json, <const char*>prefix, len(prefix))
+        if self.types == ONLY_STRING:
+            self.types = ONLY_STRING
+            put(&self.json, c'"')
+        self.in_slot, self.raw_sent, self.lookahead = True, -1, 0
+        return 0
+
+    cdef bint _raw(self) except -1:
+        cdef const byte* data = self.input.data
+        cdef const byte* tag = self.state.delimiter
+        cdef Py_ssize_t size = len(self.state.delimiter)
+        cdef Py_ssize_t end
+        cdef int found = NO_MATCH
+        if self.raw_sent < 0:
+            self.pos = self.mark = self.raw_sent = self.pos + (self.state.padded and data[self.pos] == c'\n')
+        while found == NO_MATCH and self.pos < self.input.size:
+            found = compare(data + self.pos, self.input.size - self.pos, tag, size)
+            if found == 0:  # The tag counts only before another parameter or the end of the call.
+                self.lookahead = self._after_space(max(self.lookahead, self.pos + size))
+                found = PARTIAL
+                if self.lookahead < self.input.size:
+                    found = self._match(self.state.after_slot, self.lookahead, False)
+            self.pos += found == NO_MATCH
+        end = self.pos - (self.state.padded and self.pos > self.mark and data[self.pos - 1] == c'\n')
+        if self.types is ONLY_STRING:
+            append_escaped(&self.json, data + self.raw_sent, end - self.raw_sent)
+            self.raw_sent = end
+        if found < 0:
+            return False
+        if self.types is ONLY_STRING:
+            self.arguments[self.key] = self._decode(self.mark, end)
+            put(&self.json, c'"')
+        else:
+            self.arguments[self.key] = self._typed(end)
+        self.pos, self.types = self.lookahead, None
+        self._enter(self.state.after_slot)
+        return True
+
+    cdef object _typed(self, Py_ssize_t end):
+        """The raw value as a literal if it is one that its types allow, and else as a string."""
+        cdef const byte* data = self.input.data
+        cdef bytes text = data[self.mark:end].strip() + b"   "  # Quotes and numbers look ahead.
+        cdef Py_ssize_t before = self.json.size
+        cdef Py_ssize_t stop
+        for notation in (STRICT_JSON, PYTHON):
+            self.scanner.begin(notation, None, &self.json)
+            stop = self.scanner.scan(text, 0, len(text))
+            if self.scanner.step == DONE and stop == len(text) - 3:
+                kind = type_of(self.scanner.value)
+                if "string" not in self.types or (kind != "string" and kind in self.types):
+                    return self.scanner.value
+            self.json.size = before
+        put(&self.json, c'"')
+        append_escaped(&self.json, data + self.mark, end - self.mark)
+        put(&self.json, c'"')
+        return self._decode(self.mark, end)
+
+    cdef bint _skip(self) except -1:
+        """Drop bytes until a marker outside any string, or until the call's brackets balance."""
+        cdef const byte* data = self.input.data
+        cdef Py_ssize_t end = self.input.size
+        cdef State target
+        cdef byte char_
+        cdef int edge
+        while self.pos < end:
+            char_ = data[self.pos]
+            if self.delimiter is not None and not self.quote:
+                edge = compare(data + self.pos, end - self.pos, self.delimiter, len(self.delimiter))
+                if edge == PARTIAL:
+                    return False
+                if edge == 0:
+                    self.in_delimited = not self.in_delimited
+                    self.pos += len(self.delimiter)
+                    continue
+            if self.quote:
+                if char_ == c'\\':
+                    if self.pos + 1 == end:
+                        return False
+                    self.pos += 1
+                elif char_ == self.quote or (char_ == c'\n' and not self.is_python):
+                    self.quote = 0
+            elif not self.in_delimited:
+                edge = self._match(self.state, self.pos, False)
+                if edge == PARTIAL:
+                    return False
+                if edge != NO_MATCH:
+                    target = self.state.targets[edge]
+                    if target.unfinished or target.kind == HEADER:
+                        self._report()
+                        self._take(edge)
+                    else:
+                        self._take(edge)
+                        self._report()
+                    return True
+                if self.machine.quotes_strings and (char_ == c'"' or (self.is_python and char_ == c"'")):
+                    self.quote = char_
+                elif char_ in b"{[(":
+                    self.depth += 1
+                elif char_ in b"}])" and self.depth:
+                    self.depth -= 1
+                    if self.depth == 0 and self.resume is not None:
+                        self.pos += 1
+                        self._report()
+                        self._enter(self.resume)
+                        return True
+            self.pos += 1
+        return False
