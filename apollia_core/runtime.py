@@ -64,12 +64,13 @@ class Runtime:
             "compute_lock": threading.Lock(),
         }
         self._embedding_model = setting("embedding_model", embedding_model)
-        self._embedder: Embedder | None = None
+        self._embedders: dict[str, Embedder] = {}
         self._local: Local | None = None
         self._contexts: set[Ctx] = set()
         self._lock = threading.Lock()
 
         model = setting("model", model)
+        context_length = _positive("context_length", setting("context_length", context_length))
         named: dict[str, Backend] = {**settings.get("backends", {}), **(backends or {})}
         _check_backends(named, has_model=model is not None)
         if model is not None:
@@ -77,7 +78,7 @@ class Runtime:
 
             named[LOCAL] = self._local = Local(
                 model,
-                context_length=_positive("context_length", setting("context_length", context_length)),
+                context_length=context_length,
                 cache_tokens=_positive("cache_tokens", setting("cache_tokens", cache_tokens)),
                 prefix_cache_dir=setting("prefix_cache_dir", prefix_cache_dir),
                 dialect=setting("dialect", dialect),
@@ -89,6 +90,7 @@ class Runtime:
             embedder=self._get_embedder,
             default=setting("default_backend", default_backend),
             fallback=fallback or settings.get("fallback", ()),
+            context_length=context_length,
         )
         self._loop = BackgroundLoop()
         self.llm = LlmProxy(self._router)
@@ -103,7 +105,6 @@ class Runtime:
         budget: Budget | None = None,
         secrets: Iterable[str] | Mapping[str, str] = (),
         on_event: Callable[[Any], object] | None = None,
-        name: str = "default",
     ) -> Ctx:
         """Build what one agent works with. `memory` is a database path; the budget's clock starts now."""
         from apollia_core.harness import Ctx, Secrets
@@ -115,7 +116,11 @@ class Runtime:
         if memory is not None:
             from apollia_core.memory import Memory
 
-            store = Memory(memory, namespace=namespace, embedder=self._get_embedder())
+            # Unless the user chose an embedding model, a store keeps to the one that it was built with.
+            embedder_for = None if self._embedding_model else self._get_embedder
+            store = Memory(
+                memory, namespace=namespace, embedder=self._get_embedder(), embedder_for=embedder_for
+            )
         meter = BudgetMeter(budget)
         declared = Secrets(secrets)
         ctx = Ctx(
@@ -125,7 +130,6 @@ class Runtime:
             budget=meter,
             secrets=declared,
             on_event=on_event,
-            name=name,
             on_close=self._contexts.discard,
         )
         self._contexts.add(ctx)
@@ -135,14 +139,16 @@ class Runtime:
         """The local engine's counters; all zero without a local model."""
         return self._local.stats() if self._local else Stats()
 
-    def _get_embedder(self) -> Embedder:
-        with self._lock:
-            if self._embedder is None:
-                from apollia_core.engine.embedder import Embedder
-                from apollia_core.models import DEFAULT_EMBEDDING_MODEL
+    def _get_embedder(self, reference: str | None = None) -> Embedder:
+        from apollia_core.engine.embedder import Embedder
+        from apollia_core.models import DEFAULT_EMBEDDING_MODEL
 
-                self._embedder = Embedder(self._embedding_model or DEFAULT_EMBEDDING_MODEL, **self._compute)
-            return self._embedder
+        model = reference or self._embedding_model or DEFAULT_EMBEDDING_MODEL
+        with self._lock:
+            self._router.ensure_open()
+            if str(model) not in self._embedders:
+                self._embedders[str(model)] = Embedder(model, **self._compute)
+            return self._embedders[str(model)]
 
     def __enter__(self) -> Self:
         self._router.ensure_open()
@@ -187,8 +193,8 @@ class Runtime:
 
     async def _release(self) -> None:
         async with AsyncExitStack() as stack:  # Runs them all, last first, even if one fails.
-            if self._embedder:
-                stack.push_async_callback(to_thread.run_sync, self._embedder.close)
+            for embedder in self._embedders.values():
+                stack.push_async_callback(to_thread.run_sync, embedder.close)
             for backend in self._router.backends.values():
                 stack.push_async_callback(backend.aclose)
             for ctx in self._contexts.copy():

@@ -1,9 +1,330 @@
-from typing import Protocol
+"""What the backends that speak HTTP share: options, keys, connections, the read loop, errors and cost."""
+
+import functools
+import json
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from dataclasses import replace
+from importlib import import_module
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Protocol
+from urllib.parse import urlsplit
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from typing_extensions import TypedDict
+
+from apollia_core.backends import failures
+from apollia_core.backends.decoder import Decoder
+from apollia_core.backends.images import with_usable_images
+from apollia_core.backends.pool import ClientPool
+from apollia_core.backends.pricing import Price, Tokens, listed
+from apollia_core.backends.wire import Json, digest
+from apollia_core.errors import ApolliaError, BackendError, BackendNotConfigured, ContextOverflow
+from apollia_core.types import Finished, Message, ReplyEvent, Request, Usage
+from apollia_core.validation import describe_errors
+
+if TYPE_CHECKING:
+    import numpy as np
+    from httpx2 import AsyncClient, Response
+    from numpy.typing import NDArray
+
+_CONNECT_TIMEOUT_SECS = 10.0
+_KEEP_ALIVE_SECS = 30.0
+_MAX_EVENT_BYTES = 64 * 2**20
+_UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 class SecretSource(Protocol):
     def get(self, key: str, /) -> str | None: ...
 
 
-class Remote:
-    """What the backends that speak HTTP share."""
+@with_config(ConfigDict(extra="forbid"))
+class RemoteOptions(TypedDict, total=False):
+    base_url: str | None
+    api_key: str | None
+    api_key_env: str
+    embedding_model: str
+    context_length: Annotated[int, Field(gt=0, strict=True)] | None
+    timeout: Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
+    max_retries: Annotated[int, Field(ge=0, le=100, strict=True)]
+    max_connections: Annotated[int, Field(gt=0, strict=True)]
+    price: Price | None
+    extra_body: dict[str, Any]
+
+
+_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
+
+
+class Remote(ABC):
+    """A subclass says how to send a request and how to decode the reply."""
+
+    provider: ClassVar[str]  # also the name of the extra, and the prefix of the key's name
+    _options_type: ClassVar[Any] = RemoteOptions
+    _modules: ClassVar[tuple[str, ...]]
+    _default_url: str
+    _needs_key: ClassVar[bool] = False  # at `_default_url`; a server of the user's own may need none
+    _price_table: ClassVar[str]
+    _image_types: ClassVar[tuple[str, ...]] = ("image/png", "image/jpeg", "image/gif", "image/webp")
+    _embedding_batch = 64
+
+    def __init__(self, model: str, options: RemoteOptions) -> None:
+        if not isinstance(model, str) or not model.strip():
+            raise ValueError("model: must be the name of a model")
+        problem = None
+        try:
+            options = _adapter(self._options_type).validate_python(options)
+        except ValidationError as error:
+            problem = describe_errors(error)
+        if problem:  # Raised out here because the ValidationError holds the key.
+            raise ValueError(problem)
+        self.model = model.strip()
+        self.base_url = _checked_url(options.get("base_url") or self._default_url)
+        self.max_retries = options.get("max_retries", 2)
+        self.embedding_model = options.get("embedding_model") or self._default_embedding_model()
+        self._api_key = options.get("api_key")
+        self._key_name = options.get("api_key_env", f"{self.provider.upper()}_API_KEY")
+        if not re.fullmatch(r"[A-Za-z_]\w*", self._key_name):
+            raise ValueError("api_key_env: must be the name of an environment variable, not the key itself")
+        self._context_length = options.get("context_length")
+        self._price = options.get("price")
+        self._extra_body = options.get("extra_body", {})
+        self._timeout = options.get("timeout", 300.0)
+        self._import_extra()
+        self._pool = ClientPool(functools.partial(self._new_client, options.get("max_connections", 128)))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.model!r}, base_url={self.base_url!r})"
+
+    @abstractmethod
+    def _send(
+        self, client: "AsyncClient", key: str | None, request: Request
+    ) -> tuple[AbstractAsyncContextManager["Response"], Decoder]:
+        """The streamed call, not yet made, and the decoder for its reply."""
+
+    async def _embed(
+        self, client: "AsyncClient", key: str | None, texts: Sequence[str]
+    ) -> tuple[list[list[float]], int]:
+        """The vectors of one batch, and the tokens that it used."""
+        raise BackendNotConfigured("it has no embedding API; leave out backend= to embed locally")
+
+    def _default_embedding_model(self) -> str:
+        return self.model
+
+    def _takes_image_url(self, url: str) -> bool:
+        return not url.startswith("gs:")
+
+    async def _payloads(self, response: "Response") -> AsyncGenerator[str, None]:
+        from httpx2 import EventSource
+
+        async for event in EventSource(response, max_event_size=_MAX_EVENT_BYTES):
+            if event.data and event.data != "[DONE]":
+                yield event.data
+
+    @functools.cached_property
+    def context_length(self) -> int | None:
+        if self._context_length:
+            return self._context_length
+        entry = listed(self._price_table, self.model, Tokens())
+        return entry.model.context_window if entry else None
+
+    def cost(self, tokens: Tokens, model: str | None = None) -> float | None:
+        """US dollars for `tokens` of the chat model, or of `model`. None where no price is known."""
+        if self._price and model in (None, self.model):
+            return self._price.of(tokens)
+        return self._listed_cost(tokens, model or self.model)
+
+    def _listed_cost(self, tokens: Tokens, model: str) -> float | None:
+        entry = listed(self._price_table, model, tokens)
+        return float(entry.total_price) if entry else None
+
+    async def generate(
+        self, request: Request, secrets: SecretSource | None = None
+    ) -> AsyncGenerator[ReplyEvent, None]:
+        key = None
+        try:
+            key = await self._key(secrets)
+            messages = await with_usable_images(request.messages, self._image_types, self._takes_image_url)
+            call, decoder = self._send(await self._pool.client(), key, replace(request, messages=messages))
+            events = decoder.events
+            # The body is read to its end, past the last event: only then can the connection be reused.
+            async with call as response, aclosing(self._payloads(response)) as payloads:
+                async for payload in payloads:
+                    try:
+                        decoder.feed(json.loads(payload))
+                    except _UNREADABLE as error:
+                        raise _unreadable(error) from None
+                    for event in events:
+                        yield event
+                    events.clear()
+            if decoder.stop_reason is None:
+                raise BackendError("the reply ended before it was complete", retryable=True)
+            try:
+                decoder.finish()
+                events.append(self._finished(decoder))
+            except _UNREADABLE as error:
+                raise _unreadable(error) from None
+        except Exception as error:
+            failure = self._failure(error, key)
+        else:
+            for event in events:
+                yield event
+            return
+        raise failure  # Out here it has no __context__, whose request would hold the key.
+
+    async def embed(
+        self,
+        texts: Sequence[str],
+        secrets: SecretSource | None = None,
+        charge: Callable[[Usage], None] | None = None,
+    ) -> "NDArray[np.float32]":
+        import numpy as np
+
+        key = None
+        batches = []
+        try:
+            key = await self._key(secrets)
+            for start in range(0, len(texts), self._embedding_batch):
+                batch = texts[start : start + self._embedding_batch]
+                try:
+                    vectors, used = await self._embed(await self._pool.client(), key, batch)
+                    batches.append(np.array(vectors, dtype=np.float32))
+                except _UNREADABLE as error:
+                    raise _unreadable(error) from None
+                if len(vectors) != len(batch):
+                    raise BackendError(f"it returned {len(vectors)} vectors for {len(batch)} texts")
+                if charge:
+                    charge(Usage(used, cost_usd=self.cost(Tokens(used), self.embedding_model)))
+            return np.concatenate(batches) if batches else np.empty((0, 0), dtype=np.float32)
+        except Exception as error:
+            failure = self._failure(error, key)
+        raise failure
+
+    async def aclose(self) -> None:
+        await self._pool.aclose()
+
+    def _finished(self, decoder: Decoder) -> Finished:
+        assert decoder.stop_reason is not None
+        if tokens := decoder.tokens:
+            usage = Usage(tokens.prompt, tokens.completion, tokens.cache_read, self.cost(tokens))
+        else:  # The server gave no counts, so only a free model has a known cost.
+            usage = Usage(cost_usd=0.0 if self.cost(Tokens(1, 1)) == 0 else None)
+        state = None
+        if decoder.state and decoder.verbatim:
+            calls = [(call.id, call.name, call.arguments) for call in decoder.calls]
+            state = {"seal": self._seal("".join(decoder.text), calls), **decoder.state}
+        stop_reason = decoder.stop_reason
+        if stop_reason in ("end_turn", "tool_use"):
+            stop_reason = "tool_use" if decoder.calls else "end_turn"
+        return Finished(stop_reason, usage, state)
+
+    def _own_state(self, message: Message) -> Json:
+        """The `provider_state` of a reply, if this model wrote the reply and nobody has edited it."""
+        if state := message.get("provider_state"):
+            calls = [
+                (call["id"], call["function"]["name"], call["function"]["arguments"])
+                for call in message.get("tool_calls", ())
+            ]
+            if state.get("seal") == self._seal(message["content"], calls):
+                return dict(state)
+        return {}
+
+    def _seal(self, text: str, calls: list[tuple[str, str, Json]]) -> str:
+        return digest(self.provider, self.model, text, calls)
+
+    async def _key(self, secrets: SecretSource | None) -> str | None:
+        name = self._key_name
+        declared = secrets and (secrets.get(name.lower()) or secrets.get(name))
+        key = (self._api_key or declared or os.environ.get(name, "")).strip()
+        if not key and self._needs_key and self.base_url == self._default_url:
+            raise BackendNotConfigured(self._missing_key())
+        if not re.fullmatch(r"[!-~]*", key):
+            raise BackendNotConfigured("its API key holds a space, a line break or a non-ASCII character")
+        return key or None
+
+    def _missing_key(self) -> str:
+        name = self._key_name
+        return f"it has no API key: set {name}, pass api_key=, or declare the secret {name.lower()!r}"
+
+    def _failure(self, error: Exception, key: str | None) -> Exception:
+        import httpx2
+
+        failure: Exception
+        cause = error if isinstance(error, httpx2.RequestError) else error.__cause__
+        if isinstance(error, ApolliaError):
+            failure = error
+        elif isinstance(response := getattr(error, "response", None), httpx2.Response):
+            failure = failures.from_response(response.status_code, response.headers, response.text)
+            if response.status_code == 401 and key is None:
+                failure = BackendNotConfigured(self._missing_key())
+        elif isinstance(cause, httpx2.TimeoutException):
+            failure = BackendError(f"{self.base_url} timed out ({type(cause).__name__})", retryable=True)
+        elif isinstance(cause, httpx2.RequestError):
+            reason = str(cause) or type(cause).__name__
+            failure = BackendError(f"the connection to {self.base_url} failed: {reason}", retryable=True)
+        else:
+            return error
+        if isinstance(failure, ContextOverflow) and failure.limit is None:
+            failure.limit = self.context_length
+        failure.args = (f"{self.provider} model {self.model!r}: {failures.for_display(str(failure), key)}",)
+        failure.__context__ = None
+        return failure
+
+    def _import_extra(self) -> None:
+        try:
+            for module in ("httpx2", *self._modules):
+                import_module(module)
+        except ImportError as error:
+            raise BackendNotConfigured(
+                f"{type(self).__name__} needs an extra: pip install 'apollia_core[{self.provider}]' ({error})"
+            ) from None
+
+    def _new_client(self, size: int) -> "AsyncClient":
+        import httpx2
+
+        return httpx2.AsyncClient(
+            timeout=httpx2.Timeout(
+                self._timeout, connect=min(self._timeout, _CONNECT_TIMEOUT_SECS), pool=None
+            ),
+            limits=httpx2.Limits(
+                max_connections=size, max_keepalive_connections=size, keepalive_expiry=_KEEP_ALIVE_SECS
+            ),
+            # A proxy from the environment would carry a loopback call off the machine.
+            trust_env=urlsplit(self.base_url).hostname not in ("localhost", "127.0.0.1", "::1"),
+        )
+
+
+@asynccontextmanager
+async def post(
+    client: "AsyncClient", url: str, headers: dict[str, str], body: Json
+) -> AsyncIterator["Response"]:
+    async with client.stream("POST", url, headers=headers, json=body) as response:
+        if not response.is_success:
+            await response.aread()
+            response.raise_for_status()
+        yield response
+
+
+@asynccontextmanager
+async def raw(call: AbstractAsyncContextManager[Any]) -> AsyncIterator["Response"]:
+    """The HTTP response to an SDK's call. Its typed events would cost more than all the rest of a reply."""
+    async with call as response:
+        yield response.http_response
+
+
+def _unreadable(error: Exception) -> BackendError:
+    return BackendError(f"its reply is not in the provider's format ({type(error).__name__}: {error})")
+
+
+def _checked_url(url: str) -> str:
+    try:
+        parts = urlsplit(url.strip())
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or re.search(r"\s", url.strip()):
+        raise ValueError("base_url: must look like http://host:port or https://host/path")
+    if parts.username or parts.password or parts.query:
+        raise ValueError("base_url: must hold no credentials or query, which would be logged; use api_key")
+    return url.strip().rstrip("/")

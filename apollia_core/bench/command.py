@@ -28,6 +28,7 @@ SUITES = {
     "embed": "Embedding throughput.",
     "memory": "The memory store.",
     "loop": "The agent loop's own cost.",
+    "backends": "Our overhead on a remote backend, against its bare SDK.",
 }
 REDUCED_PASS = ("fleet", "agents", "decode", "restart", "stream", "parser")
 

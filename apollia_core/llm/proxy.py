@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack
 
 import anyio
 
+from apollia_core.backends.pricing import Tokens
 from apollia_core.backends.remote import Remote, SecretSource
 from apollia_core.errors import ApolliaError, BackendNotConfigured, BudgetExceeded
 from apollia_core.llm.budget import BudgetMeter
 from apollia_core.llm.request import Call, Options, prepare
-from apollia_core.llm.router import LlmRouter, next_event
+from apollia_core.llm.router import LOCAL, LlmRouter, next_event
 from apollia_core.llm.stream import LlmStream, Outcome
 from apollia_core.llm.tools import tool_specs
 from apollia_core.types import (
@@ -54,7 +55,7 @@ class LlmProxy:
 
     def context_length(self, backend: str | None = None) -> int | None:
         """The most tokens that one request may hold, where that is known."""
-        return self._router.backend(self._router.route(backend)[0]).context_length
+        return self._router.context_length(backend)
 
     async def complete(self, messages: Messages, **options: Unpack[Options]) -> LlmResponse:
         """Return the whole reply to `messages`."""
@@ -62,7 +63,7 @@ class LlmProxy:
 
     async def chat(self, system: str, user: str | list[Any], **options: Unpack[Options]) -> LlmResponse:
         """`complete` for a system prompt and one user message."""
-        messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
+        messages: Messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
         return await self.complete(messages, **options)
 
     def stream(self, messages: Messages, **options: Unpack[Options]) -> LlmStream:
@@ -108,25 +109,29 @@ class LlmProxy:
         for text in texts:
             if not isinstance(text, str):
                 raise ValueError(f"a text to embed must be a str, not {type(text).__name__}")
-        if self._budget:
-            self._budget.check()
-        return await self._in_time(self._router.embed(texts, backend, self._secrets))
+        if budget := self._budget:
+            budget.check()
+            if backend not in (None, LOCAL):
+                self._require_prices(self._router.route(backend), embedding=True)
+        charge = budget.charge if budget else None
+        return await self._in_time(self._router.embed(texts, backend, self._secrets, charge))
 
     def _prepare(self, messages: Messages, options: Options) -> Call:
         call = prepare(messages, options)
-        names = self._router.route(call.backend)
-        if self._budget and self._budget.limits.max_cost_usd is not None:
-            self._require_prices(names)
+        self._require_prices(self._router.route(call.backend))
         return call
 
-    def _require_prices(self, names: Sequence[str]) -> None:
+    def _require_prices(self, names: Sequence[str], *, embedding: bool = False) -> None:
+        if not self._budget or self._budget.limits.max_cost_usd is None:
+            return
         for name in names:
-            backend = self._router.backend(name)
-            if isinstance(backend, Remote) and backend.cost(Usage()) is None:
-                raise BackendNotConfigured(
-                    f"max_cost_usd cannot be enforced: model {backend.model!r} of backend {name!r} has no "
-                    "known price. Give the backend one with price="
-                )
+            if isinstance(backend := self._router.backend(name), Remote):
+                model = backend.embedding_model if embedding else backend.model
+                if backend.cost(Tokens(), model) is None:
+                    raise BackendNotConfigured(
+                        f"max_cost_usd cannot be enforced: {model!r} on backend {name!r} has no known "
+                        "price. Build a backend for that model with price="
+                    )
 
     async def _collect(self, call: Call) -> LlmResponse:
         outcome = Outcome()

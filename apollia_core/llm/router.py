@@ -13,7 +13,7 @@ import anyio
 from apollia_core.backends.base import Backend
 from apollia_core.backends.remote import Remote, SecretSource
 from apollia_core.errors import ApolliaError, BackendError, BackendNotConfigured, ContextOverflow
-from apollia_core.types import ReplyEvent, Request
+from apollia_core.types import ReplyEvent, Request, Usage
 
 if TYPE_CHECKING:
     import numpy as np
@@ -40,10 +40,12 @@ class LlmRouter:
         embedder: Callable[[], Embedder],
         default: str | None = None,
         fallback: Sequence[str] = (),
+        context_length: int | None = None,
     ) -> None:
         self.backends = dict(backends)
         self.closed = False
         self._embedder = embedder
+        self._context_length = context_length  # for a backend that does not know its own
         if isinstance(fallback, str):
             raise ValueError(f"fallback must be a list of names, such as [{fallback!r}]")
         for key, name in [("default_backend", default), *(("fallback", name) for name in fallback)]:
@@ -74,6 +76,9 @@ class LlmRouter:
             )
         raise BackendNotConfigured(f"no backend is named {name!r}; there are {list(self.backends)}")
 
+    def context_length(self, backend: str | None) -> int | None:
+        return self.backend(self.route(backend)[0]).context_length or self._context_length
+
     def ensure_open(self) -> None:
         if self.closed:
             raise ApolliaError("the runtime is closed")
@@ -93,15 +98,19 @@ class LlmRouter:
         raise AssertionError("a route is never empty")
 
     async def embed(
-        self, texts: Sequence[str], name: str | None, secrets: SecretSource | None
+        self,
+        texts: Sequence[str],
+        name: str | None,
+        secrets: SecretSource | None,
+        charge: Callable[[Usage], None] | None,
     ) -> NDArray[np.float32]:
         """There is no fallback here: two models' vectors cannot be compared."""
         if name is None or name == LOCAL:
-            self.ensure_open()
             return await self._embedder().embed(texts)
         backend = self.backend(name)
-        embed = partial(backend.embed, secrets=secrets) if isinstance(backend, Remote) else backend.embed
-        return await _retrying(name, backend, partial(embed, texts))
+        if isinstance(backend, Remote):
+            return await _retrying(name, backend, partial(backend.embed, texts, secrets, charge))
+        return await backend.embed(texts)
 
 
 async def _first_event(

@@ -12,6 +12,7 @@ import pydantic
 
 from apollia_core.errors import IncompleteOutput
 from apollia_core.types import JsonSchema, LlmResponse
+from apollia_core.validation import describe_errors
 
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator
@@ -48,11 +49,6 @@ def validator_for(schema: JsonSchema) -> Validator:
         return _validator(json.dumps(schema))
     except (TypeError, RecursionError) as error:
         raise ValueError(f"the schema is not usable JSON: {error}") from None
-
-
-def describe_errors(error: pydantic.ValidationError) -> str:
-    """Name each field and its fault. The values are left out: they may be long, or secret."""
-    return "; ".join(f"{'.'.join(map(str, e['loc'])) or 'value'}: {e['msg']}" for e in error.errors())
 
 
 @functools.lru_cache(maxsize=128)

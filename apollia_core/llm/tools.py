@@ -13,8 +13,9 @@ import docstring_parser
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
-from apollia_core.llm.schema import describe_errors, validator_for
+from apollia_core.llm.schema import validator_for
 from apollia_core.types import JsonSchema, ToolSpec
+from apollia_core.validation import describe_errors
 
 ToolLike: TypeAlias = Callable[..., Any] | Mapping[str, Any] | ToolSpec
 
@@ -41,15 +42,17 @@ def tool_specs(tools: Iterable[ToolLike]) -> ToolSpecs:
 
 
 def tool_spec(tool: ToolLike) -> ToolSpec:
-    """Describe a function, a descriptor, or an object that has a `spec`."""
-    if isinstance(spec := getattr(tool, "spec", tool), ToolSpec):
-        return spec
+    """Describe a function or a descriptor."""
+    if isinstance(tool, ToolSpec):
+        return tool
     if isinstance(tool, Mapping):
         return _from_descriptor(tool)
     if not callable(tool):
         raise ValueError(f"a tool is a function or a descriptor, not {type(tool).__name__}")
     described = parameters(tool)
-    return ToolSpec(_checked_name(described.name), described.description, described.schema)
+    label = getattr(tool, "tool_label", {})  # left by @tool
+    name = _checked_name(label.get("name", described.name))
+    return ToolSpec(name, label.get("description", described.description), described.schema)
 
 
 def _from_descriptor(descriptor: Mapping[str, Any]) -> ToolSpec:

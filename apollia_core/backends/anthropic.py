@@ -1,0 +1,248 @@
+"""Claude, and servers that speak the Messages API, through Anthropic's SDK."""
+
+from __future__ import annotations
+
+import re
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Annotated, Any, Unpack
+
+from pydantic import Field
+
+from apollia_core.backends.decoder import Decoder
+from apollia_core.backends.failures import from_event
+from apollia_core.backends.pricing import Tokens
+from apollia_core.backends.remote import Remote, RemoteOptions, raw
+from apollia_core.backends.wire import Json, chosen_tool, digest, function, present, subschemas, wire_name
+from apollia_core.types import JsonSchema, Message, Request, StopReason
+
+if TYPE_CHECKING:
+    from httpx2 import AsyncClient, Response
+
+_STOP_REASONS: dict[str, StopReason] = {
+    "max_tokens": "max_tokens",
+    "model_context_window_exceeded": "max_tokens",
+    "pause_turn": "max_tokens",
+    "stop_sequence": "stop_sequence",
+    "refusal": "refusal",
+}
+_CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
+_MIN_THINKING_TOKENS = 1024
+
+
+class AnthropicOptions(RemoteOptions, total=False):
+    prompt_caching: Annotated[bool, Field(strict=True)]
+
+
+class Anthropic(Remote):
+    """`Anthropic("claude-sonnet-5-6")`. The API has no sampling settings, so none is sent."""
+
+    provider = _price_table = "anthropic"
+    _options_type = AnthropicOptions
+    _modules = ("anthropic.resources.messages", "genai_prices")
+    _default_url = "https://api.anthropic.com"
+    _needs_key = True
+
+    def __init__(self, model: str, **options: Unpack[AnthropicOptions]) -> None:
+        super().__init__(model, options)
+        self._caching = options.get("prompt_caching", True)
+        found = re.search(r"claude-(?:[a-z]+-)?(\d+)(?:[-.](\d)(?!\d))?", self.model)
+        self._version = (int(found[1]), int(found[2] or 0)) if found else (0, 0)
+        # These bind thinking to all that came before it, and refuse to be made to call a tool.
+        self._binds_thinking = self._version >= ((5, 1) if re.search("fable|mythos", self.model) else (5, 5))
+
+    def _send(
+        self, client: AsyncClient, key: str | None, request: Request
+    ) -> tuple[AbstractAsyncContextManager[Response], Decoder]:
+        import anthropic
+
+        tools = [function(tool, "input_schema") for tool in request.tools]
+        instructions = [m["content"] for m in request.messages if m["role"] == "system"]
+        system = [block for content in instructions for block in _text(content)]
+        turns, prefix = self._turns(request, digest(tools, system))
+        if self._caching:
+            # The four marks allowed. The third turn from the end is where the previous request ended.
+            for blocks in (tools, system, *(turn["content"] for turn in turns[:-4:-2])):
+                _mark_for_cache(blocks)
+        max_tokens = request.max_tokens or self._longest_reply()
+        tool_choice = self._tool_choice(request) if tools else None
+        forced = tool_choice is not None and tool_choice["type"] in ("any", "tool")
+        body = present(
+            system=system,
+            tools=tools,
+            tool_choice=tool_choice,
+            stop_sequences=list(request.stop),
+            thinking=self._thinking(max_tokens) if request.thinking and not forced else None,
+            output_config=None if request.schema is None else _output_config(request.schema),
+        )
+        sdk = anthropic.AsyncAnthropic(
+            api_key=key or "none",
+            base_url=self.base_url.removesuffix("/v1"),
+            http_client=client,
+            timeout=client.timeout,
+            max_retries=0,
+        )
+        messages: Any = turns
+        call = sdk.messages.with_streaming_response.create(
+            model=self.model,
+            max_tokens=max_tokens,
+            messages=messages,
+            stream=True,
+            extra_body=self._extra_body,
+            **body,
+        )
+        return raw(call), _MessagesDecoder(request, prefix)
+
+    def _turns(self, request: Request, prefix: str) -> tuple[list[Json], str]:
+        """The history, and a digest of all that the next reply's thinking is bound to."""
+        turns: list[Json] = []
+        for message in request.messages:
+            if message["role"] == "system":
+                continue
+            state = self._own_state(message)
+            if state and (state["prefix"] == prefix or not self._binds_thinking):
+                blocks = list(state["blocks"])
+            else:
+                blocks = _blocks(message)
+            if self._binds_thinking:
+                prefix = digest(prefix, blocks)
+            role = "assistant" if message["role"] == "assistant" else "user"
+            if turns and turns[-1]["role"] == role:
+                turns[-1]["content"] += blocks
+            elif blocks:
+                turns.append({"role": role, "content": blocks})
+        return turns, prefix
+
+    def _tool_choice(self, request: Request) -> Json:
+        if request.tool_choice == "none":
+            return {"type": "none"}
+        choice: Json = {"type": "auto"}
+        if request.tool_choice != "auto" and not self._binds_thinking:
+            name = chosen_tool(request)
+            choice = {"type": "tool", "name": name} if name else {"type": "any"}
+        return choice if request.parallel_tool_calls else choice | {"disable_parallel_tool_use": True}
+
+    def _thinking(self, max_tokens: int) -> Json | None:
+        if self._version >= (4, 6):
+            return {"type": "adaptive", "display": "summarized"}
+        if max_tokens <= _MIN_THINKING_TOKENS:
+            return None
+        return {"type": "enabled", "budget_tokens": max(_MIN_THINKING_TOKENS, max_tokens // 2)}
+
+    def _longest_reply(self) -> int:
+        return 64_000 if self._version >= (4, 5) else 32_000 if self._version >= (3, 7) else 8192
+
+
+def _text(content: str) -> list[Json]:
+    return [{"type": "text", "text": content}] if content.strip() else []  # A blank block is refused.
+
+
+def _blocks(message: Message) -> list[Json]:
+    content = message["content"]
+    if message["role"] == "tool":
+        result = {"type": "tool_result", "tool_use_id": wire_name(message["tool_call_id"])}
+        return [result | present(content=content, is_error=message.get("is_error") or None)]
+    if not isinstance(content, str):
+        return [b for part in content for b in (_text(part["text"]) if part["type"] == "text" else [part])]
+    return _text(content) + [
+        {
+            "type": "tool_use",
+            "id": wire_name(call["id"]),
+            "name": wire_name(call["function"]["name"]),
+            "input": call["function"]["arguments"],
+        }
+        for call in message.get("tool_calls", ())
+    ]
+
+
+def _mark_for_cache(blocks: list[Json]) -> None:
+    if blocks and "thinking" not in blocks[-1].get("type", ""):
+        blocks[-1] = blocks[-1] | _CACHE_MARK
+
+
+def _output_config(schema: JsonSchema) -> Json:
+    import anthropic
+
+    for node in subschemas(schema):
+        if node.get("type") == "object" and "properties" not in node:
+            # The SDK would close such an object, and the model could only ever write {}.
+            raise ValueError("Anthropic's schema= needs every object to list its properties")
+    return {"format": {"type": "json_schema", "schema": anthropic.transform_schema(schema)}}
+
+
+class _MessagesDecoder(Decoder):
+    def __init__(self, request: Request, prefix: str) -> None:
+        super().__init__(request)
+        self._prefix = prefix
+        self._blocks: dict[int, Json] = {}
+        self._pieces: dict[int, list[str]] = {}
+        self._open_calls: list[int] = []
+        self._usage: Json = {}
+        self._reason: StopReason = "end_turn"
+
+    def feed(self, chunk: Json) -> None:
+        match chunk["type"]:
+            case "content_block_delta":
+                self._delta(chunk["index"], chunk["delta"])
+            case "content_block_start":
+                index, block = chunk["index"], chunk["content_block"]
+                self._blocks[index], self._pieces[index] = block, []
+                if block["type"] == "tool_use":
+                    self._open_calls.append(index)
+                elif block["type"] in ("text", "thinking"):
+                    self._delta(index, {**block, "type": f"{block['type']}_delta"})
+            case "content_block_stop":
+                # A call with no arguments looks like one cut before its first: the stop reason will tell.
+                if self._open_calls[-1:] == [chunk["index"]] and any(self._pieces[chunk["index"]]):
+                    self._close_calls()
+            case "message_start":
+                self._usage = chunk["message"].get("usage") or {}
+            case "message_delta":
+                self._usage |= present(**chunk.get("usage", {}))  # The counts are cumulative.
+                self._reason = _STOP_REASONS.get(chunk["delta"].get("stop_reason"), "end_turn")
+            case "message_stop":
+                self.stop_reason = self._reason
+            case "error":
+                raise from_event(chunk)
+
+    def _delta(self, index: int, delta: Json) -> None:
+        match delta["type"]:
+            case "text_delta":
+                self._pieces[index].append(delta["text"])
+                self.add_text(delta["text"])
+            case "thinking_delta":
+                self._pieces[index].append(delta["thinking"])
+                self.add_reasoning(delta["thinking"])
+            case "input_json_delta":
+                self._pieces[index].append(delta["partial_json"])
+            case "signature_delta":
+                block = self._blocks[index]
+                block["signature"] = block.get("signature", "") + delta["signature"]
+
+    def _close_calls(self) -> None:
+        for index in self._open_calls:
+            block = self._blocks[index]
+            arguments = "".join(self._pieces[index]) or block.get("input")
+            cut = self._reason == "max_tokens" and index == self._open_calls[-1]
+            block["input"] = self.add_call(block["id"], block["name"], arguments, cut=cut)
+        self._open_calls.clear()
+
+    def finish(self) -> None:
+        self._close_calls()
+        if usage := self._usage:
+            read = usage.get("cache_read_input_tokens") or 0
+            written = usage.get("cache_creation_input_tokens") or 0
+            prompt = usage.get("input_tokens", 0) + read + written
+            self.tokens = Tokens(prompt, usage.get("output_tokens", 0), read, written)
+        blocks: list[Json] = []
+        for index, block in self._blocks.items():
+            written_text = "".join(self._pieces[index])
+            if block["type"] == "text":
+                blocks += _text(written_text)
+            elif block["type"] == "tool_use":
+                blocks.append({key: block[key] for key in ("type", "id", "name", "input")})
+            elif block["type"] == "redacted_thinking":
+                blocks.append(block)
+            elif block["type"] == "thinking" and block.get("signature"):
+                blocks.append(block | {"thinking": written_text})
+        if any("thinking" in block["type"] for block in blocks):
+            self.state = {"blocks": blocks, "prefix": self._prefix}

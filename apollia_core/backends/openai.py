@@ -1,0 +1,123 @@
+"""OpenAI, and servers that speak its APIs, through OpenAI's SDK."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, Literal, Unpack
+from urllib.parse import urlsplit
+
+from apollia_core.backends import openai_chat, openai_responses
+from apollia_core.backends.decoder import Decoder
+from apollia_core.backends.remote import Remote, RemoteOptions, raw
+from apollia_core.backends.wire import Json, present, subschemas
+from apollia_core.types import JsonSchema, Request
+
+if TYPE_CHECKING:
+    from httpx2 import AsyncClient, Response
+    from openai import AsyncOpenAI
+
+_OWN_MODEL = re.compile(r"(ft:|openai/)?(o\d|codex|chatgpt|gpt-(?!oss))")
+# Listing the families that do not reason keeps a new model from being sent settings that it refuses.
+_PLAIN_MODEL = re.compile(r"(ft:|openai/)?(chatgpt|gpt-[34])")
+_STRICT_KEYWORDS = {
+    *("type", "properties", "required", "additionalProperties", "items", "enum", "const", "anyOf"),
+    *("$ref", "$defs", "title", "description", "pattern", "minItems", "maxItems"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+}
+
+
+class OpenAIOptions(RemoteOptions, total=False):
+    api: Literal["responses", "chat"]
+
+
+class OpenAI(Remote):
+    """`OpenAI("gpt-6-sol")`, or `OpenAI("qwen3", base_url="http://localhost:8000/v1")`.
+
+    OpenAI's own hosts get the Responses API and others Chat Completions, unless `api=` says otherwise.
+    """
+
+    provider = _price_table = "openai"
+    _options_type = OpenAIOptions
+    _modules = ("openai.resources.chat", "openai.resources.responses", "genai_prices")
+    _default_url = "https://api.openai.com/v1"
+    _needs_key = True
+
+    def __init__(self, model: str, **options: Unpack[OpenAIOptions]) -> None:
+        super().__init__(model, options)
+        own_host = f".{urlsplit(self.base_url).hostname}".endswith(".api.openai.com")
+        self.api = options.get("api", "responses" if own_host else "chat")
+        self._own_model = own_host or _OWN_MODEL.match(self.model) is not None
+        self._reasons = self._own_model and not _PLAIN_MODEL.match(self.model)
+
+    def _default_embedding_model(self) -> str:
+        return "text-embedding-3-small" if _OWN_MODEL.match(self.model) else self.model
+
+    def _sdk(self, client: AsyncClient, key: str | None) -> AsyncOpenAI:
+        import openai
+
+        return openai.AsyncOpenAI(
+            api_key=key or "none",
+            base_url=self.base_url,
+            http_client=client,
+            timeout=client.timeout,
+            max_retries=0,
+        )
+
+    def _send(
+        self, client: AsyncClient, key: str | None, request: Request
+    ) -> tuple[AbstractAsyncContextManager[Response], Decoder]:
+        sdk = self._sdk(client, key)
+        sampling = request.sampling
+        body: Json = {"model": self.model, "stream": True}
+        if not self._reasons:
+            body |= present(temperature=sampling.temperature, top_p=sampling.top_p)
+        extra: Json = {}
+        create: Any
+        if self.api == "responses":
+            decoder: Decoder = openai_responses.ResponsesDecoder(request)
+            body |= openai_responses.body(request, self._own_state, reasons=self._reasons)
+            if request.schema is not None:
+                output = _output_format(openai_responses.object_schema(request.schema))
+                body["text"] = {"format": {"type": "json_schema", **output}}
+            create = sdk.responses.with_streaming_response.create
+        else:
+            decoder = openai_chat.ChatDecoder(request, cuts_at_stop=self._reasons)
+            body |= openai_chat.body(request, self._own_state, reasons=self._reasons)
+            if request.schema is not None:
+                output = _output_format(request.schema)
+                body["response_format"] = {"type": "json_schema", "json_schema": output}
+            if not self._own_model:
+                extra = openai_chat.extensions(request)
+            create = sdk.chat.completions.with_streaming_response.create
+        return raw(create(**body, extra_body=extra | self._extra_body)), decoder
+
+    async def _embed(
+        self, client: AsyncClient, key: str | None, texts: Sequence[str]
+    ) -> tuple[list[list[float]], int]:
+        reply = await self._sdk(client, key).embeddings.create(model=self.embedding_model, input=list(texts))
+        rows = sorted(reply.data, key=lambda row: row.index)
+        return [row.embedding for row in rows], reply.usage.prompt_tokens if reply.usage else 0
+
+
+def _output_format(schema: JsonSchema) -> Json:
+    strict = _strict_form(schema)
+    return {"name": "reply", "schema": strict or schema, "strict": strict is not None}
+
+
+def _strict_form(schema: JsonSchema) -> JsonSchema | None:
+    """`schema` with its objects closed, if strict mode can then enforce it. Otherwise it only guides."""
+    strict: JsonSchema = json.loads(json.dumps(schema))
+    for node in subschemas(strict):
+        typed = node.keys() & {"type", "anyOf"} or node.keys() == {"$ref"}
+        if not typed or node.keys() - _STRICT_KEYWORDS:
+            return None
+        if "array" in node.get("type", ()) and "items" not in node:
+            return None
+        if "object" in node.get("type", ()):
+            all_required = "properties" in node and set(node["properties"]) == set(node.get("required", ()))
+            if not all_required or node.setdefault("additionalProperties", False) is not False:
+                return None
+    return strict

@@ -1,0 +1,64 @@
+"""What a reply costs: by a price that the user gave, or by the offline table of genai-prices."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, ClassVar
+
+from pydantic import ConfigDict
+
+if TYPE_CHECKING:
+    from genai_prices.types import PriceCalculation
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """A provider's counts. `prompt` includes both kinds of cached token, and `completion` reasoning."""
+
+    prompt: int = 0
+    completion: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Price:
+    """US dollars per million tokens. Cached tokens cost the input price unless they have their own."""
+
+    input_per_mtok: float
+    output_per_mtok: float
+    cache_read_per_mtok: float | None = None
+    cache_write_per_mtok: float | None = None
+
+    __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(extra="forbid")
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if not 0 <= (getattr(self, field.name) or 0) < math.inf:
+                raise ValueError(f"{field.name} must be a number of at least 0")
+
+    def of(self, tokens: Tokens) -> float:
+        read, write = self.cache_read_per_mtok, self.cache_write_per_mtok
+        return (
+            (tokens.prompt - tokens.cache_read - tokens.cache_write) * self.input_per_mtok
+            + tokens.cache_read * (self.input_per_mtok if read is None else read)
+            + tokens.cache_write * (self.input_per_mtok if write is None else write)
+            + tokens.completion * self.output_per_mtok
+        ) / 1e6
+
+
+def listed(provider: str, model: str, tokens: Tokens) -> PriceCalculation | None:
+    """The table's entry for a model, applied to `tokens`."""
+    import genai_prices
+
+    usage = genai_prices.Usage(
+        input_tokens=tokens.prompt,
+        output_tokens=tokens.completion,
+        cache_read_tokens=tokens.cache_read,
+        cache_write_tokens=tokens.cache_write,
+    )
+    try:
+        return genai_prices.calc_price(usage, model, provider_id=provider)
+    except (LookupError, ValueError):  # An unknown model, or counts that contradict each other.
+        return None
