@@ -106,9 +106,7 @@ INLINE void multiply_few(const int count, const apollia_matmul *m, int64_t first
         scales[c] = quantise_column((const float *)(m->input + c * m->input_column), m->depth,
                                     inputs + c * APOLLIA_Q8_BLOCK, count * APOLLIA_Q8_BLOCK, 0);
     for (int64_t row = first; row < first + share; row++) {
-        floats totals[STREAMS][FEW_COLUMNS];
-        UNROLLED for (int s = 0; s < STREAMS; s++)
-            UNROLLED for (int c = 0; c < count; c++) totals[s][c] = (floats){0};
+        floats totals[STREAMS][FEW_COLUMNS] = {0};
         for (int64_t b = 0; b < blocks; b++)
             UNROLLED for (int s = 0; s < STREAMS; s++) {
                 const char *block = m->weights + (row + s * share) * stride + b * BLOCK_BYTES;
@@ -135,11 +133,13 @@ static void matmul(const apollia_matmul *m, int thread, int threads, char *scrat
     /* Each thread quantises its own copy: cheaper than a barrier. */
     int16_t *inputs = (int16_t *)(scratch + matmul_scratch(m, thread));
     const int64_t first_panel = panels * thread / threads, end_panel = panels * (thread + 1) / threads;
-    UNROLLED for (int count = 1; count <= FEW_COLUMNS; count++)
-        if (m->columns == count) {
-            multiply_few(count, m, first_panel * APOLLIA_PANEL, end_panel * APOLLIA_PANEL, inputs);
-            return;
-        }
+    if (m->columns <= FEW_COLUMNS) {
+        const int64_t first = first_panel * APOLLIA_PANEL, end = end_panel * APOLLIA_PANEL;
+        if (m->columns == 1) multiply_few(1, m, first, end, inputs);
+        else if (m->columns == 2) multiply_few(2, m, first, end, inputs);
+        else multiply_few(3, m, first, end, inputs);
+        return;
+    }
     for (int64_t first = 0; first < m->columns; first += width) {
         int64_t columns = MIN(width, m->columns - first);
         float scales[COLUMN_GROUP];

@@ -1,0 +1,130 @@
+"""Keeps the KV state of long prompts on disk, so that a new process need not evaluate them again.
+
+A file is a header, the tokens and llama.cpp's state for them. The name starts with a digest of all that
+the state depends on, so another model or build never opens it. llama.cpp loads a damaged state without
+complaint, hence the checksum.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import struct
+import tempfile
+from array import array
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from apollia_core.engine.matching import common_length
+from apollia_core.engine.prefix_tree import PrefixTree, Sequence
+from apollia_core.libllama.context import Context, State
+
+logger = logging.getLogger("apollia_core.engine")
+
+SIZE_LIMIT = 4 << 30  # bytes, over all models
+WORTH_SAVING = 256  # tokens that no file holds yet
+WORTH_RESTORING = 64  # tokens that memory does not hold
+
+_MAGIC = b"APKV\x01\x00\x00\x00"  # with the format's version
+_HEADER = struct.Struct("<8sQQ")  # magic, number of tokens, checksum of all that follows
+_SUFFIX, _PARTIAL_SUFFIX = ".apkv", ".apkv-partial"
+
+
+def _checksum(tokens: array[int], state: State) -> int:
+    return xxhash.xxh3_64_intdigest(state.data, seed=xxhash.xxh3_64_intdigest(tokens.tobytes()))
+
+
+class DiskCache:
+    def __init__(self, folder: Path, context: Context, size_limit: int = SIZE_LIMIT) -> None:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._folder = folder
+        self._context = context
+        self._size_limit = size_limit
+        self._prefix = xxhash.xxh3_128_hexdigest(context.state_identity().encode())
+        self._writer = ThreadPoolExecutor(1, "apollia-disk-cache")
+        self._writes: list[Future[None]] = []
+        self._entries: dict[Path, array[int]] = {}
+        for path in folder.glob(f"{self._prefix}-*{_SUFFIX}"):
+            with suppress(OSError, EOFError, ValueError, struct.error), path.open("rb") as file:
+                magic, count, _ = _HEADER.unpack(file.read(_HEADER.size))
+                if magic == _MAGIC and count <= context.capacity:
+                    self._entries[path] = array("i", file.read(4 * count))
+
+    def restore(self, tokens: array[int], cached: int, tree: PrefixTree) -> int:
+        """Bring the start of `tokens` into the tree if a file has more of it. Returns the tokens gained."""
+        length, path = self._best(tokens)
+        if path is None or length < cached + WORTH_RESTORING:
+            return 0
+        stored, nothing = self._entries[path], array("i")
+        if tree.available(nothing) < len(stored):
+            return 0
+        state = self._read(path, stored)
+        if state is None:
+            del self._entries[path]
+            return 0
+        sequence = tree.acquire(nothing)
+        if not (tree.make_room(len(stored)) and self._context.load_state(sequence.id, state)):
+            tree.release(sequence)
+            return 0
+        tree.grow(sequence, len(stored))
+        tree.rewind(sequence, length)
+        tree.retire(sequence, stored)
+        return length - cached
+
+    def save(self, tokens: array[int], sequence: Sequence) -> None:
+        """Store the sequence, which holds exactly `tokens`, if enough of it is new."""
+        self._writes = [write for write in self._writes if not write.done()]
+        # Asking for a share of new tokens keeps a growing conversation's writes linear in its length.
+        is_new = len(tokens) - self._best(tokens)[0] >= max(WORTH_SAVING, len(tokens) // 4)
+        if is_new and len(self._writes) < 2 and self._context.state_size(sequence.id) < self._size_limit:
+            name = f"{self._prefix}-{xxhash.xxh3_64_hexdigest(tokens.tobytes())}{_SUFFIX}"
+            self._entries[self._folder / name] = tokens
+            state = self._context.save_state(sequence.id)
+            with suppress(RuntimeError):  # The interpreter is exiting.
+                self._writes.append(self._writer.submit(self._write, self._folder / name, tokens, state))
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _best(self, tokens: array[int]) -> tuple[int, Path | None]:
+        matches = [(common_length(stored, tokens), path) for path, stored in list(self._entries.items())]
+        return max(matches, default=(0, None))
+
+    def _read(self, path: Path, tokens: array[int]) -> State | None:
+        with suppress(OSError, ValueError, struct.error), path.open("rb") as file:
+            checksum = _HEADER.unpack(file.read(_HEADER.size))[2]
+            state = np.fromfile(file, np.uint8, offset=4 * len(tokens))
+            if _checksum(tokens, state) == checksum:
+                os.utime(path)
+                return state
+            path.unlink()
+        return None
+
+    def _write(self, path: Path, tokens: array[int], state: State) -> None:
+        try:
+            self._evict(_HEADER.size + 4 * len(tokens) + state.size)
+            # Readable by its owner alone, and gone unless it is complete.
+            with tempfile.NamedTemporaryFile(dir=self._folder, suffix=_PARTIAL_SUFFIX) as file:
+                file.write(_HEADER.pack(_MAGIC, len(tokens), _checksum(tokens, state)) + tokens.tobytes())
+                file.write(state.data)
+                file.flush()
+                with suppress(FileExistsError):
+                    os.link(file.name, path)
+        except OSError as error:
+            logger.warning("cannot write to the prefix cache in %s: %s", self._folder, error)
+
+    def _evict(self, incoming: int) -> None:
+        """Delete the least recently used files, and with them what a killed process left half written."""
+        files = []
+        for path in self._folder.glob(f"*{_SUFFIX}*"):
+            with suppress(FileNotFoundError):
+                files.append((path.stat(), path))
+        total = incoming
+        for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
+            total += status.st_size
+            if total > self._size_limit:
+                path.unlink(missing_ok=True)

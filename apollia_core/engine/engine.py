@@ -1,0 +1,69 @@
+"""The thread that drives one llama.cpp context for callers on any thread or event loop."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from queue import SimpleQueue
+
+from apollia_core.engine.disk_cache import DiskCache
+from apollia_core.engine.job import Job
+from apollia_core.engine.scheduler import Scheduler
+from apollia_core.errors import BackendError
+from apollia_core.libllama.context import Context
+from apollia_core.types import Optimisations, Stats
+
+logger = logging.getLogger("apollia_core.engine")
+
+
+def closed_error() -> BackendError:
+    return BackendError("the runtime is closed")
+
+
+class Engine:
+    """Callers post commands, which the thread runs between passes. With no work it sleeps on the queue."""
+
+    def __init__(self, context: Context, optimisations: Optimisations, disk: DiskCache | None) -> None:
+        self._stats = Stats(cache_tokens=context.capacity, threads=context.threads, kernels=context.kernels)
+        self._scheduler = Scheduler(context, optimisations, disk, self._stats, self._resume)
+        self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="apollia-engine", daemon=True)
+        self._thread.start()
+
+    def stats(self) -> Stats:
+        return replace(self._stats)
+
+    def submit(self, job: Job) -> None:
+        self._commands.put(partial(self._scheduler.add, job))
+
+    def cancel(self, job: Job) -> None:
+        self._commands.put(partial(self._scheduler.remove, job))
+
+    def close(self) -> None:
+        """Fail what was submitted and has not finished, and wait for the pass under way."""
+        self._commands.put(None)
+        self._thread.join()
+
+    def _resume(self, job: Job) -> None:
+        self._commands.put(partial(self._scheduler.resume, job))
+
+    def _run(self) -> None:
+        scheduler = self._scheduler
+        while True:
+            try:
+                if scheduler.has_work and self._commands.empty():
+                    scheduler.step()
+                elif command := self._commands.get():
+                    command()
+                    del command  # An idle engine holds on to no request.
+                else:
+                    break
+            except Exception as error:
+                logger.exception("a pass failed")
+                # Only llama.cpp's refusal of a batch is known to leave the queue sound.
+                is_contained = isinstance(error, BackendError)
+                scheduler.fail(partial(BackendError, f"inference failed: {error}"), waiting_too=not is_contained)
+        scheduler.fail(closed_error, waiting_too=True)

@@ -1,0 +1,258 @@
+"""Decides what each forward pass holds, and applies its results. Runs on the engine's thread alone.
+
+A job is queued, running or parked. Only a running job has a sequence. Any job can leave the cache and
+come back, since its tokens say everything: that is both pre-emption and back-pressure.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+
+from apollia_core.engine.disk_cache import DiskCache
+from apollia_core.engine.drafting import LARGE_PASS, Drafter, PassCost
+from apollia_core.engine.job import Job
+from apollia_core.engine.matching import common_length
+from apollia_core.engine.prefix_tree import PrefixTree, Sequence
+from apollia_core.errors import ApolliaError
+from apollia_core.libllama.context import Context
+from apollia_core.types import Optimisations, Stats
+
+WORTH_WAITING_FOR = 8  # shared tokens that another job is about to evaluate
+GROWTH_ALLOWANCE = 32  # cells kept free per running job, so that admission does not cause pre-emption
+STALL_SECONDS = 0.3  # of prefill per pass, while other jobs are streaming
+LOOK_AHEAD = 64  # queued jobs considered per pass
+
+
+@dataclass(slots=True)
+class Share:
+    """One job's rows in a pass."""
+
+    job: Job
+    count: int
+    samples: bool
+    draft: list[int] = field(default_factory=list)
+
+    @property
+    def rows(self) -> int:
+        return self.count + len(self.draft)
+
+
+class Scheduler:
+    def __init__(
+        self,
+        context: Context,
+        optimisations: Optimisations,
+        disk: DiskCache | None,
+        stats: Stats,
+        on_drained: Callable[[Job], None],
+    ) -> None:
+        self._context = context
+        self._disk = disk
+        self._stats = stats
+        self._on_drained = on_drained
+        self._tree = PrefixTree(context, sharing=context.can_rewind and optimisations.prefix_sharing)
+        self._drafter = Drafter() if context.can_rewind and optimisations.drafting else None
+        self._cost = PassCost()
+        self._queued: OrderedDict[Job, None] = OrderedDict()
+        self._running: dict[Job, Sequence] = {}  # oldest first
+        self._parked: set[Job] = set()
+        stats.prefix_reuse = self._tree.sharing
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._running or self._queued)
+
+    def add(self, job: Job) -> None:
+        self._queued[job] = None
+        self._count()
+        try:
+            job.force()  # What the grammar opens with is evaluated with the prompt.
+        except ApolliaError as error:
+            self.remove(job, error)
+        else:
+            self._count_reply(job, 0, 0)
+            if job.stop_reason:
+                self._deliver(job)
+
+    def resume(self, job: Job) -> None:
+        if job in self._parked:
+            self._parked.remove(job)
+            self._queue_first(job)
+
+    def remove(self, job: Job, error: BaseException | None = None) -> None:
+        """End a job, wherever it is. What it has evaluated stays cached."""
+        self._queued.pop(job, None)
+        self._parked.discard(job)
+        self._suspend(job)
+        self._count()
+        job.stream.close(error)
+
+    def fail(self, error: Callable[[], ApolliaError], *, waiting_too: bool) -> None:
+        """End the running jobs, whose cache state is in doubt."""
+        failed = [*self._running, *self._queued, *self._parked] if waiting_too else [*self._running]
+        while self._running:
+            self._tree.release(self._running.popitem()[1])
+        for job in failed:
+            self.remove(job, error())
+
+    def step(self) -> None:
+        self._admit()
+        shares = self._plan()
+        while not self._tree.make_room(sum(share.rows for share in shares)):
+            if any(share.draft for share in shares):
+                for share in shares:
+                    share.draft = []
+                continue
+            youngest = next(reversed(self._running))
+            self._suspend(youngest)
+            self._queue_first(youngest)
+            self._stats.preemptions += 1
+            shares = [share for share in shares if share.job is not youngest]
+        self._count()
+        if shares:
+            self._evaluate(shares)
+            self._count()
+
+    def _admit(self) -> None:
+        for job in list(islice(self._queued, LOOK_AHEAD)):
+            unevaluated = sum(len(other.tokens) - held.length for other, held in self._running.items())
+            # A job admitted before the batch has room for it would miss what is cached in the meantime.
+            if len(self._running) >= self._context.max_running or unevaluated >= self._context.batch_size:
+                return
+            reusable = job.tokens[:-1]  # The last token is evaluated in any case, for its logits.
+            cached = self._tree.match(reusable)
+            if self._is_being_prefilled(job, cached):
+                continue
+            needed = len(job.tokens) - cached + unevaluated + GROWTH_ALLOWANCE * len(self._running)
+            if self._running and self._tree.available(reusable) < needed:
+                return
+            if self._disk:
+                self._stats.restored_tokens += self._disk.restore(reusable, cached, self._tree)
+            del self._queued[job]
+            sequence = self._running[job] = self._tree.acquire(reusable)
+            if job.cached_tokens is None:
+                job.cached_tokens = min(sequence.length, job.prompt_length)
+                self._stats.cached_tokens += job.cached_tokens
+
+    def _is_being_prefilled(self, job: Job, cached: int) -> bool:
+        return self._tree.sharing and any(
+            sequence.length < other.prompt_length
+            and common_length(other.tokens, job.tokens) >= cached + WORTH_WAITING_FOR
+            for other, sequence in self._running.items()
+        )
+
+    def _plan(self) -> list[Share]:
+        """Streams come first, then prompts in order of arrival, then guesses."""
+        room = self._context.batch_size
+        shares: list[Share] = []
+
+        def take(jobs: list[Job], rows: int) -> int:
+            left = rows
+            for job in jobs:
+                pending = len(job.tokens) - self._running[job].length
+                if count := min(pending, left):
+                    shares.append(Share(job, count, samples=count == pending))
+                    left -= count
+            return rows - left
+
+        streams, prompts = list[Job](), list[Job]()
+        for job, sequence in self._running.items():
+            is_stream = sequence.length >= max(job.prompt_length, len(job.tokens) - LARGE_PASS)
+            (streams if is_stream else prompts).append(job)
+        room -= take(streams, room)
+        if streams and self._cost.per_row:
+            room -= take(prompts, min(room, max(LARGE_PASS, int(STALL_SECONDS / self._cost.per_row))))
+        else:
+            room -= take(prompts, room)
+        if self._drafter:
+            self._add_drafts(self._drafter, [share for share in shares if share.samples], room)
+        return shares
+
+    def _add_drafts(self, drafter: Drafter, shares: list[Share], room: int) -> None:
+        room = min(room, self._context.max_outputs - len(shares))
+        for share in shares:
+            job = share.job
+            limit = min(room, job.length_limit - len(job.tokens) - 1)
+            draft = drafter.draft(job.tokens, job.guesses, self._cost.break_even(len(shares)), limit)
+            share.draft = draft[: job.constraint.allowed_prefix(draft)] if draft and job.constraint else draft
+            room -= len(share.draft)
+
+    def _evaluate(self, shares: list[Share]) -> None:
+        batch, stats = self._context.batch, self._stats
+        batch.clear()
+        for share in shares:
+            sequence = self._running[share.job]
+            tokens = share.job.tokens[sequence.length : sequence.length + share.count]
+            tokens.extend(share.draft)
+            batch.add(tokens, sequence.length, sequence.id, outputs=share.samples + len(share.draft))
+        self._cost.record(len(batch), self._context.decode())
+        stats.forward_passes += 1
+        stats.evaluated_tokens += len(batch)
+
+        row = 0
+        for share in shares:
+            job, sequence = share.job, self._running[share.job]
+            prefilled = min(share.count, job.prompt_length - sequence.length)
+            self._tree.grow(sequence, share.rows)
+            try:
+                if share.samples:
+                    self._sample(share, sequence, row + share.count - 1)
+            except ApolliaError as error:
+                self._tree.release(self._running.pop(job))
+                self.remove(job, error)
+            else:
+                if prefilled > 0:
+                    stats.prefilled_tokens += prefilled
+                    self._tree.publish(sequence, job.tokens)
+                if share.samples:
+                    self._deliver(job)
+            row += share.rows
+
+    def _sample(self, share: Share, sequence: Sequence, row: int) -> None:
+        """Sample on for as long as the reply turns out as drafted, and drop the rest of the draft."""
+        job, draft = share.job, share.draft
+        start, generated, forced = len(job.tokens), job.reply_length, job.forced_tokens
+        accepted = 0
+        while start + accepted == len(job.tokens) and not job.stop_reason:
+            job.sample(self._context.batch.logits(row + accepted))
+            while accepted < min(len(draft), len(job.tokens) - start):
+                if job.tokens[start + accepted] != draft[accepted]:
+                    break
+                accepted += 1
+        self._tree.rewind(sequence, start + accepted)
+        self._count_reply(job, generated, forced)
+        self._stats.drafted_tokens += len(draft)
+        self._stats.accepted_draft_tokens += accepted
+
+    def _deliver(self, job: Job) -> None:
+        job.flush()
+        if job.stop_reason:
+            if self._drafter:
+                self._drafter.remember(job.tokens[max(0, job.prompt_length - 2) :])
+            if self._disk and job in self._running:
+                self._disk.save(job.tokens[: self._running[job].length], self._running[job])
+            self.remove(job)
+        elif job.stream.notify_when_drained(partial(self._on_drained, job)):
+            self._suspend(job)
+            self._parked.add(job)
+
+    def _suspend(self, job: Job) -> None:
+        if sequence := self._running.pop(job, None):
+            self._tree.retire(sequence, job.tokens)
+
+    def _queue_first(self, job: Job) -> None:
+        self._queued[job] = None
+        self._queued.move_to_end(job, last=False)
+
+    def _count_reply(self, job: Job, generated_before: int, forced_before: int) -> None:
+        self._stats.generated_tokens += job.reply_length - generated_before
+        self._stats.forced_tokens += job.forced_tokens - forced_before
+
+    def _count(self) -> None:
+        self._stats.queued_requests = len(self._queued)
+        self._stats.active_requests = len(self._queued) + len(self._running) + len(self._parked)
+        self._stats.cache_tokens_used = self._tree.used

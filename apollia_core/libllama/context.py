@@ -1,0 +1,101 @@
+"""A llama.cpp context for generation: one KV cache that all sequences share."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import time
+from typing import TypeAlias
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from apollia_core.errors import BackendError, ModelLoadError
+from apollia_core.libllama import kernels
+from apollia_core.libllama.batch import Batch
+from apollia_core.libllama.library import address_of, api, captured_errors
+from apollia_core.libllama.model import Model
+
+State: TypeAlias = NDArray[np.uint8]
+
+_BYTES = ctypes.POINTER(ctypes.c_uint8)
+
+
+class Context:
+    """Not thread-safe. Holds at most `capacity` tokens, over `sequences` ids."""
+
+    def __init__(
+        self, model: Model, capacity: int, threads: int, compute_lock: threading.Lock, *, own_kernels: bool
+    ) -> None:
+        self.capacity = capacity
+        self.threads = threads
+        self.can_rewind = model.can_rewind
+        self._model = model
+        self._compute_lock = compute_lock
+        # Each id reserves a row of logits, and for a model that cannot rewind a whole state.
+        self.sequences, self.max_running = (128, 64) if model.can_rewind else (8, 8)
+        self.max_outputs = 128
+        self.batch_size = 512 if model.on_gpu else 160
+
+        params = api.llama_context_default_params()
+        params.n_ctx = max(capacity, self.batch_size)  # llama.cpp cuts the batch down to the context.
+        params.n_batch = params.n_ubatch = self.batch_size
+        params.n_seq_max = self.sequences
+        params.n_outputs_max = self.max_outputs
+        params.n_threads = params.n_threads_batch = threads
+        params.kv_unified = params.no_perf = True
+        params.swa_full = False
+        self._kernels = kernels.install(params, model) if own_kernels else kernels.Kernels("llama.cpp (chosen)")
+        with captured_errors() as errors:
+            self._pointer = api.llama_init_from_model(model.pointer, params)
+        if not self._pointer:
+            raise ModelLoadError(f"cannot make a cache of {capacity} tokens for {model.path}: {' '.join(errors)}")
+        self._memory = api.llama_get_memory(self._pointer)
+        if not self._memory:
+            self.close()
+            raise ModelLoadError(f"{model.path} cannot generate text; pass it as embedding_model")
+        self.batch = Batch(self._pointer, self.batch_size, self.max_outputs, address_of)
+
+    @property
+    def kernels(self) -> str:
+        return self._kernels.description
+
+    def decode(self) -> float:
+        """Evaluate `batch`, and return the seconds that it took."""
+        with self._compute_lock, captured_errors() as errors:
+            start = time.perf_counter()
+            if status := self.batch.decode():
+                raise BackendError(f"llama_decode returned {status}. {' '.join(errors)}")
+            return time.perf_counter() - start
+
+    def share(self, source: int, target: int, start: int, end: int) -> None:
+        """Let `target` hold the same cells as `source` at these positions. Nothing is copied."""
+        api.llama_memory_seq_cp(self._memory, source, target, start, end)
+
+    def remove(self, sequence: int, start: int = -1, end: int = -1) -> None:
+        if not api.llama_memory_seq_rm(self._memory, sequence, start, end):
+            raise BackendError(f"llama.cpp cannot cut this model's state at token {start}")
+
+    def state_size(self, sequence: int) -> int:
+        return int(api.llama_state_seq_get_size(self._pointer, sequence))
+
+    def save_state(self, sequence: int) -> State:
+        state = np.empty(self.state_size(sequence), np.uint8)
+        api.llama_state_seq_get_data(self._pointer, state.ctypes.data_as(_BYTES), state.size, sequence)
+        return state
+
+    def load_state(self, sequence: int, state: State) -> bool:
+        # Unlike loading from a file, this returns on a short state instead of aborting.
+        return bool(api.llama_state_seq_set_data(self._pointer, state.ctypes.data_as(_BYTES), state.size, sequence))
+
+    def state_identity(self) -> str:
+        """Differs whenever a saved state might not mean the same to this context."""
+        file = self._model.path.stat()
+        build = (llama_cpp.__version__, api.llama_version(), api.llama_print_system_info())
+        return repr((self._model.path.resolve(), file.st_size, file.st_mtime_ns, build, self.kernels))
+
+    def close(self) -> None:
+        if self._pointer:
+            api.llama_free(self._pointer)
+            self._pointer = None
