@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeVar
 
-from apollia_core.harness.ctx import Ctx
+from apollia_core.harness.ctx import Ctx, agent_logger
 from apollia_core.harness.toolbox import ToolSource
 from apollia_core.types import Message
 
@@ -38,7 +38,8 @@ class Manifest:
 
 def on_message(method: Handler) -> Handler:
     """Mark `async def (self, message, history, ctx) -> str`. It may leave out those that it does not use."""
-    if not inspect.iscoroutinefunction(method):
+    is_async = inspect.iscoroutinefunction(method)
+    if not is_async:
         raise ValueError("@on_message needs an async method")
     names = list(inspect.signature(method).parameters)[1:]
     if not set(names) <= set(_ARGUMENTS) and len(names) != len(_ARGUMENTS):
@@ -109,9 +110,9 @@ class AgentSession:
             memory=memory,
             namespace=manifest.memory_namespace or manifest.name,
             secrets=manifest.secrets,
-            name=manifest.name,
             **options,
         )
+        self.ctx.logger = agent_logger(manifest.name)
 
     async def send(self, message: str) -> Any:
         """Return the agent's reply, and add both to `history`."""

@@ -110,7 +110,7 @@ class Window:
 
     def _cuts(self, start: int, limit: int, keep: int, worth: int) -> list[int]:
         """Where the older part may end: between turns, and early enough for its summary request to fit."""
-        cuts = []
+        cuts: list[int] = []
         total = self.tokens
         before = (self._tool_weight + sum(map(_weigh, self.messages[:start]))) * self._scale
         removable = 0.0

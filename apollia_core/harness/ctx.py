@@ -20,6 +20,10 @@ if TYPE_CHECKING:
     from apollia_core.memory import Memory
 
 
+def agent_logger(name: str) -> logging.Logger:
+    return logging.getLogger(f"apollia.agent.{name}")
+
+
 class Ctx:
     """Made by `Runtime.context`. Closing it closes its memory, its MCP servers and its offloaded files."""
 
@@ -32,7 +36,6 @@ class Ctx:
         budget: BudgetMeter | None = None,
         secrets: Secrets | None = None,
         on_event: Listener | None = None,
-        name: str = "default",
         on_close: Callable[[Ctx], object] | None = None,
     ) -> None:
         self.llm = llm
@@ -40,7 +43,7 @@ class Ctx:
         self.budget = budget or BudgetMeter()
         self.secrets = secrets or Secrets()
         self.events = Events(on_event)
-        self.logger = logging.getLogger(f"apollia.agent.{name}")
+        self.logger = agent_logger("default")
         self.offload = Offload()
         self.tools = Toolbox(self, tools)
         self.closed = False

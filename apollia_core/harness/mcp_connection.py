@@ -7,6 +7,7 @@ and close from any task, loop or thread, and cancelling one of them cannot inter
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import json
 import math
 import os
@@ -37,6 +38,7 @@ class Connection:
     def __init__(self, server: McpServer) -> None:
         self.lost = False
         self._server = server
+        self._refusal = ""  # The SDK's errors leave out the HTTP status.
         self._ready: Future[tuple[Client, list[types.Tool]]] = Future()
         self._stop = asyncio.Event()
         self._loop = asyncio.new_event_loop()
@@ -50,7 +52,9 @@ class Connection:
         client, _ = await self._started()
         pending: Future[types.CallToolResult] | None = None
         try:
-            pending = asyncio.run_coroutine_threadsafe(client.call_tool(name, arguments), self._loop)
+            # In an empty context: the caller's would tell anyio that the call runs under trio.
+            work = client.call_tool(name, arguments)
+            pending = contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, self._loop)
             result = await in_thread(pending.result)
         except Exception as error:
             self.lost |= isinstance(error, ConnectionClosedError | SessionNotFoundError)
@@ -101,6 +105,7 @@ class Connection:
                 if server.url:
                     # No read timeout: each call has its own.
                     http = httpx2.AsyncClient(headers=server.headers, timeout=httpx2.Timeout(30, read=None))
+                    http.event_hooks["response"].append(self._note_status)
                     transport = streamable_http_client(
                         server.url,
                         http_client=await stack.enter_async_context(http),
@@ -118,12 +123,16 @@ class Connection:
                 await anyio.sleep_forever()
         raise TimeoutError(f"no answer within {server.startup_timeout:g} s")
 
+    async def _note_status(self, response: httpx2.Response) -> None:
+        if response.request.method == "POST":
+            self._refusal = f" (HTTP {response.status_code})" if response.is_error else ""
+
     def _failure(self, what: str, error: BaseException, stderr: str = "") -> ApolliaError:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         server = self._server
         words = [word for value in server.headers.values() for word in value.split()]
-        details = f"{str(error) or type(error).__name__}\n{stderr}".rstrip()
+        details = f"{str(error) or type(error).__name__}{self._refusal}\n{stderr}".rstrip()
         details = redact(details, [server.url or "", *server.env.values(), *words])
         return ApolliaError(f"MCP server {server.name!r} {what}: {details}")
 
