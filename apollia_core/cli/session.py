@@ -158,7 +158,7 @@ class Session:
             max_tokens=settings.max_tokens,
         )
 
-    def _approve(self, call: ToolCall) -> bool:
+    async def _approve(self, call: ToolCall) -> bool:
         if not sys.stdin.isatty():
             return False
         self._display.note(f"Run {describe(call)}? [y/N]", "bold yellow")
@@ -169,7 +169,8 @@ class Session:
         except EOFError:
             return False
         except KeyboardInterrupt:
-            asyncio.get_running_loop().call_soon(signal.raise_signal, signal.SIGINT)
-            return False
+            pass
         finally:
             signal.signal(signal.SIGINT, loop_handler)
+        signal.raise_signal(signal.SIGINT)
+        return await asyncio.Future[bool]()  # Waits for the cancellation.
