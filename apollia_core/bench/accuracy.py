@@ -25,7 +25,7 @@ from apollia_core.bench import bfcl
 from apollia_core.bench.bfcl_rules import Call, is_right
 from apollia_core.bench.record import cache_folder, write_json
 from apollia_core.bench.suite import OURS, Metric, Report, Sample
-from apollia_core.llm import LlmProxy
+from apollia_core.llm.proxy import LlmProxy
 from apollia_core.models import resolve
 from apollia_core.runtime import Runtime
 from apollia_core.types import Optimisations

@@ -21,11 +21,12 @@ def is_right(case: Case, calls: Sequence[Call]) -> bool:
     unmatched = list(calls)
     for answer in case.answers:
         [(name, accepted)] = answer.items()
-        matches = (c for c in unmatched if c[0] == name and _arguments_match(c[1], accepted, schemas[name]))
-        match = next(matches, None)
-        if match is None:
+        for position, (called, arguments) in enumerate(unmatched):
+            if called == name and _arguments_match(arguments, accepted, schemas[name]):
+                del unmatched[position]
+                break
+        else:
             return False
-        unmatched.remove(match)
     return not unmatched
 
 

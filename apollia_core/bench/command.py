@@ -80,7 +80,8 @@ class _Suites(click.Group):
 def main(ctx: click.Context, /, **shared: Any) -> None:
     """Measure apollia_core, alone or beside its peers. With no suite, run a reduced pass of the main ones."""
     if ctx.invoked_subcommand is None:
-        _run({name: _default_options(name) for name in REDUCED_PASS}, **(shared | {"quick": True}))
+        shared["quick"] = True
+        _run({name: _default_options(name) for name in REDUCED_PASS}, **shared)
 
 
 def _import(name: str) -> ModuleType:

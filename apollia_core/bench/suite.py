@@ -113,13 +113,14 @@ class Report:
         result, other = self.find(case, system, metric), self.find(case, reference, metric)
         return metric.advantage(result.median, other.median) if result and other else None
 
+    def ranked_peers(self, case: str, metric: Metric) -> list[Result]:
+        """Every other system's result, best first."""
+        peers = [r for r in self.results if (r.case, r.metric) == (case, metric)]
+        peers = [r for r in peers if metric.better and not r.system.startswith(OURS)]
+        return sorted(peers, key=lambda result: result.median, reverse=metric.better == "higher")
+
     def best_peer(self, case: str, metric: Metric) -> Result | None:
-        peers = [
-            r for r in self.results if (r.case, r.metric) == (case, metric) and not r.system.startswith(OURS)
-        ]
-        if not peers or metric.better is None:
-            return None
-        return (min if metric.better == "lower" else max)(peers, key=lambda result: result.median)
+        return next(iter(self.ranked_peers(case, metric)), None)
 
 
 def seconds_per_call(function: Callable[[], object], *, at_least: float = 0.2) -> float:
