@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack
+from concurrent.futures import Future
 from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
 
-from anyio.from_thread import BlockingPortal, start_blocking_portal
+import anyio
+from anyio.from_thread import BlockingPortal
 
 from apollia_core.errors import ApolliaError
 from apollia_core.llm.proxy import LlmProxy, Messages
@@ -23,19 +24,20 @@ T = TypeVar("T")
 class BackgroundLoop:
     """An event loop on its own thread, started by the first call and shared by all callers."""
 
+    # anyio's start_blocking_portal() hangs the interpreter's exit unless someone has left its block.
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._stack = ExitStack()
-        self._portal: BlockingPortal | None = None
+        self._running: tuple[threading.Thread, BlockingPortal] | None = None
         self._stopped = False
 
     def call(self, function: Callable[[], Awaitable[T]]) -> T:
         with self._lock:
             if self._stopped:
                 raise ApolliaError("the runtime is closed")
-            if self._portal is None:
-                self._portal = self._stack.enter_context(start_blocking_portal(name="apollia-blocking"))
-            future = self._portal.start_task_soon(function)
+            if self._running is None or not self._running[0].is_alive():  # A fork takes no thread along.
+                self._running = _start_loop()
+            future = self._running[1].start_task_soon(function)
         try:
             return future.result()
         except BaseException:
@@ -46,10 +48,30 @@ class BackgroundLoop:
 
     def stop(self) -> None:
         with self._lock:
-            portal, self._portal, self._stopped = self._portal, None, True
-        if portal:
-            portal.call(portal.stop, True)
-            self._stack.close()
+            running, self._running, self._stopped = self._running, None, True
+        if running and running[0].is_alive():
+            thread, portal = running
+            portal.start_task_soon(portal.stop, True)
+            thread.join()
+
+
+def _start_loop() -> tuple[threading.Thread, BlockingPortal]:
+    started: Future[BlockingPortal] = Future()
+
+    async def serve() -> None:
+        async with BlockingPortal() as portal:
+            started.set_result(portal)
+            await portal.sleep_until_stopped()
+
+    def run() -> None:
+        try:
+            anyio.run(serve)
+        except Exception as error:  # Such as having no file descriptor left for a loop.
+            started.set_exception(error)
+
+    thread = threading.Thread(target=run, name="apollia-blocking", daemon=True)
+    thread.start()
+    return thread, started.result()
 
 
 def _blocking(

@@ -32,6 +32,27 @@ assert not {"llama_cpp", "httpx2", "anthropic", "openai", "huggingface_hub"} & s
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+def test_a_program_that_never_closes_its_runtime_can_fork_and_exit():
+    program = """
+import os, sys, anyio
+from apollia_core import Runtime, testing
+
+class Threaded(testing.ScriptedBackend):
+    async def generate(self, request):
+        await anyio.to_thread.run_sync(int)
+        async for event in super().generate(request):
+            yield event
+
+runtime = Runtime(backends={"scripted": Threaded(["one", "two three"])})
+runtime.blocking.chat("System", "Hi")
+child = os.fork()
+stream = runtime.blocking.stream([{"role": "user", "content": "Hi"}])
+assert next(stream) == "two"
+sys.exit(child and os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=30)
+
+
 @pytest.mark.parametrize("name", apollia_core.__all__)
 def test_each_public_name_resolves(name):
     assert getattr(apollia_core, name).__name__ == name
