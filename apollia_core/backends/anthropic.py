@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Annotated, Any, Unpack
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, Unpack
 
-from pydantic import Field
+from pydantic import StrictBool
 
 from apollia_core.backends.decoder import Decoder
 from apollia_core.backends.failures import from_event
@@ -16,6 +18,7 @@ from apollia_core.backends.wire import Json, chosen_tool, digest, function, pres
 from apollia_core.types import JsonSchema, Message, Request, StopReason
 
 if TYPE_CHECKING:
+    from anthropic import AsyncAnthropic
     from httpx2 import AsyncClient, Response
 
 _STOP_REASONS: dict[str, StopReason] = {
@@ -30,7 +33,8 @@ _MIN_THINKING_TOKENS = 1024
 
 
 class AnthropicOptions(RemoteOptions, total=False):
-    prompt_caching: Annotated[bool, Field(strict=True)]
+    prompt_caching: StrictBool
+    llama_cpp_extensions: StrictBool
 
 
 class Anthropic(Remote):
@@ -45,6 +49,7 @@ class Anthropic(Remote):
     def __init__(self, model: str, **options: Unpack[AnthropicOptions]) -> None:
         super().__init__(model, options)
         self._caching = options.get("prompt_caching", True)
+        self._llama_cpp = options.get("llama_cpp_extensions", False)
         found = re.search(r"claude-(?:[a-z]+-)?(\d+)(?:[-.](\d)(?!\d))?", self.model)
         self._version = (int(found[1]), int(found[2] or 0)) if found else (0, 0)
         # These bind thinking to all that came before it, and refuse to be made to call a tool.
@@ -53,8 +58,6 @@ class Anthropic(Remote):
     def _send(
         self, client: AsyncClient, key: str | None, request: Request
     ) -> tuple[AbstractAsyncContextManager[Response], Decoder]:
-        import anthropic
-
         tools = [function(tool, "input_schema") for tool in request.tools]
         instructions = [m["content"] for m in request.messages if m["role"] == "system"]
         system = [block for content in instructions for block in _text(content)]
@@ -74,20 +77,13 @@ class Anthropic(Remote):
             thinking=self._thinking(max_tokens) if request.thinking and not forced else None,
             output_config=None if request.schema is None else _output_config(request.schema),
         )
-        sdk = anthropic.AsyncAnthropic(
-            api_key=key or "none",
-            base_url=self.base_url.removesuffix("/v1"),
-            http_client=client,
-            timeout=client.timeout,
-            max_retries=0,
-        )
         messages: Any = turns
-        call = sdk.messages.with_streaming_response.create(
+        call = _sdk(client, self.base_url, key).messages.with_streaming_response.create(
             model=self.model,
             max_tokens=max_tokens,
             messages=messages,
             stream=True,
-            extra_body=self._extra_body,
+            extra_body=(_llama_cpp_fields(request) if self._llama_cpp else {}) | self._extra_body,
             **body,
         )
         return raw(call), _MessagesDecoder(request, prefix)
@@ -132,6 +128,19 @@ class Anthropic(Remote):
         return 64_000 if self._version >= (4, 5) else 32_000 if self._version >= (3, 7) else 8192
 
 
+@functools.lru_cache(maxsize=32)
+def _sdk(client: AsyncClient, base_url: str, key: str | None) -> AsyncAnthropic:
+    from anthropic import AsyncAnthropic
+
+    return AsyncAnthropic(
+        api_key=key or "none",
+        base_url=base_url.removesuffix("/v1"),
+        http_client=client,
+        timeout=client.timeout,
+        max_retries=0,
+    )
+
+
 def _text(content: str) -> list[Json]:
     return [{"type": "text", "text": content}] if content.strip() else []  # A blank block is refused.
 
@@ -157,6 +166,16 @@ def _blocks(message: Message) -> list[Json]:
 def _mark_for_cache(blocks: list[Json]) -> None:
     if blocks and "thinking" not in blocks[-1].get("type", ""):
         blocks[-1] = blocks[-1] | _CACHE_MARK
+
+
+def _llama_cpp_fields(request: Request) -> Json:
+    """llama-server ignores these parts of a Messages request, but takes them in a field of its own."""
+    fields = present(**asdict(request.sampling), parallel_tool_calls=request.parallel_tool_calls)
+    if request.tool_choice == "none":
+        fields["tool_choice"] = "none"
+    if request.schema is not None:
+        fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": request.schema}}
+    return {"extra_params": fields}
 
 
 def _output_config(schema: JsonSchema) -> Json:

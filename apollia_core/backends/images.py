@@ -74,4 +74,7 @@ async def _download(url: str) -> dict[str, Any]:
                     break
     except httpx2.RequestError as error:
         raise BackendError(f"the image {origin} could not be fetched: {error!r}", retryable=True) from None
-    return inline_image(bytes(data), origin)
+    try:
+        return inline_image(bytes(data), origin)
+    except ValueError as error:
+        raise UnsupportedContent(str(error)) from None

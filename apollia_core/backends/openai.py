@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections.abc import Sequence
@@ -55,21 +56,10 @@ class OpenAI(Remote):
     def _default_embedding_model(self) -> str:
         return "text-embedding-3-small" if _OWN_MODEL.match(self.model) else self.model
 
-    def _sdk(self, client: AsyncClient, key: str | None) -> AsyncOpenAI:
-        import openai
-
-        return openai.AsyncOpenAI(
-            api_key=key or "none",
-            base_url=self.base_url,
-            http_client=client,
-            timeout=client.timeout,
-            max_retries=0,
-        )
-
     def _send(
         self, client: AsyncClient, key: str | None, request: Request
     ) -> tuple[AbstractAsyncContextManager[Response], Decoder]:
-        sdk = self._sdk(client, key)
+        sdk = _sdk(client, self.base_url, key)
         sampling = request.sampling
         body: Json = {"model": self.model, "stream": True}
         if not self._reasons:
@@ -97,9 +87,20 @@ class OpenAI(Remote):
     async def _embed(
         self, client: AsyncClient, key: str | None, texts: Sequence[str]
     ) -> tuple[list[list[float]], int]:
-        reply = await self._sdk(client, key).embeddings.create(model=self.embedding_model, input=list(texts))
+        reply = await _sdk(client, self.base_url, key).embeddings.create(
+            model=self.embedding_model, input=list(texts)
+        )
         rows = sorted(reply.data, key=lambda row: row.index)
         return [row.embedding for row in rows], reply.usage.prompt_tokens if reply.usage else 0
+
+
+@functools.lru_cache(maxsize=32)
+def _sdk(client: AsyncClient, base_url: str, key: str | None) -> AsyncOpenAI:
+    from openai import AsyncOpenAI
+
+    return AsyncOpenAI(
+        api_key=key or "none", base_url=base_url, http_client=client, timeout=client.timeout, max_retries=0
+    )
 
 
 def _output_format(schema: JsonSchema) -> Json:

@@ -46,7 +46,7 @@ def run(report: Report) -> None:
             for tokens, replies in ((20, 40), (500, 8)):
                 url = f"http://127.0.0.1:{port}/{tokens}"
                 count = replies // 4 if report.settings.quick else replies
-                clients = {OURS: partial(_ours, backend), SDK: sdk}
+                clients: dict[str, Client] = {OURS: partial(_ours, backend), SDK: sdk}
                 systems = {s: partial(anyio.run, _measure, c, url, tokens, count) for s, c in clients.items()}
                 report.interleave(f"{name}, {tokens} tokens", systems)
     finally:

@@ -90,7 +90,7 @@ class LlmRouter:
         for name in names:
             backend = self.backend(name)
             try:
-                return name, *await _retrying(name, backend, partial(_first_event, backend, request, secrets))
+                return name, *await self._retrying(name, partial(_first_event, backend, request, secrets))
             except (BackendError, ContextOverflow) as error:
                 if name == names[-1]:
                     raise
@@ -109,8 +109,28 @@ class LlmRouter:
             return await self._embedder().embed(texts)
         backend = self.backend(name)
         if isinstance(backend, Remote):
-            return await _retrying(name, backend, partial(backend.embed, texts, secrets, charge))
+            return await self._retrying(name, partial(backend.embed, texts, secrets, charge))
         return await backend.embed(texts)
+
+    async def _retrying(self, name: str, attempt: Callable[[], Awaitable[T]]) -> T:
+        backend = self.backends[name]
+        for retries in range(backend.max_retries if isinstance(backend, Remote) else 0):
+            try:
+                return await attempt()
+            except BackendError as error:
+                if not error.retryable or (error.retry_after or 0) > MAX_RETRY_AFTER_SECS:
+                    raise
+                delay = _delay(retries, error.retry_after)
+                logger.info("backend %r failed, retrying in %.1f s: %s", name, delay, error)
+            await anyio.sleep(delay)
+            self.ensure_open()
+        return await attempt()
+
+
+def _delay(retries: int, retry_after: float | None) -> float:
+    if retry_after is not None:
+        return retry_after * random.uniform(1, 1.25)
+    return min(FIRST_BACKOFF_SECS * 2.0**retries, MAX_BACKOFF_SECS) * random.uniform(0.5, 1)
 
 
 async def _first_event(
@@ -125,19 +145,3 @@ async def next_event(events: Events) -> ReplyEvent:
         return await anext(events)
     except StopAsyncIteration:
         raise BackendError("the reply ended before it was complete", retryable=True) from None
-
-
-async def _retrying(name: str, backend: Backend, attempt: Callable[[], Awaitable[T]]) -> T:
-    for retries in range(backend.max_retries if isinstance(backend, Remote) else 0):
-        try:
-            return await attempt()
-        except BackendError as error:
-            if not error.retryable or (error.retry_after or 0) > MAX_RETRY_AFTER_SECS:
-                raise
-            if error.retry_after is None:
-                delay = min(FIRST_BACKOFF_SECS * 2**retries, MAX_BACKOFF_SECS) * random.uniform(0.5, 1)
-            else:
-                delay = error.retry_after * random.uniform(1, 1.25)
-            logger.info("backend %r failed, retrying in %.1f s: %s", name, delay, error)
-        await anyio.sleep(delay)
-    return await attempt()

@@ -16,7 +16,6 @@ from tests.backends.server import Broken, Provider, Status
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 STORY = [{"role": "user", "content": "Write a very long story about a lighthouse, in forty chapters."}]
-BOTH_CITIES = {"role": "user", "content": "What is the weather in Paris and in Lyon?"}
 
 
 def get_weather(city: Literal["Paris", "Lyon"]) -> str:
@@ -28,9 +27,19 @@ class Capital(BaseModel):
     is_large: bool
 
 
-def call(call_id, city):
-    function = {"name": "get_weather", "arguments": json.dumps({"city": city})}
-    return {"id": call_id, "type": "function", "function": function}
+def asked_again(*cities):
+    """A question that was twice answered with a call per city: even a very small model then does the same."""
+    question = {"role": "user", "content": f"What is the weather in {' and in '.join(cities)}?"}
+    messages = []
+    for turn in "ab":
+        calls = [
+            {"id": turn + city, "function": {"name": "get_weather", "arguments": json.dumps({"city": city})}}
+            for city in cities
+        ]
+        messages += [question, {"role": "assistant", "tool_calls": calls}]
+        messages += [{"role": "tool", "tool_call_id": turn + city, "content": "rain"} for city in cities]
+        messages.append({"role": "assistant", "content": "It rains."})
+    return [*messages, question]
 
 
 @dataclass
@@ -86,18 +95,8 @@ class Contract:
 
     async def test_parallel_tool_calls(self, subject):
         subject.would_say(Reply("", [("get_weather", {"city": city}) for city in ("Paris", "Lyon")]))
-        messages = []
-        for turn in "ab":  # Shown twice, even a very small model makes both calls at once.
-            messages += [
-                BOTH_CITIES,
-                {"role": "assistant", "tool_calls": [call(f"{turn}1", "Paris"), call(f"{turn}2", "Lyon")]},
-                {"role": "tool", "tool_call_id": f"{turn}1", "content": "rain"},
-                {"role": "tool", "tool_call_id": f"{turn}2", "content": "sun"},
-                {"role": "assistant", "content": "Rain in Paris, sun in Lyon."},
-            ]
-        response = await subject.llm.complete(
-            [*messages, BOTH_CITIES], tools=[get_weather], temperature=0, max_tokens=120
-        )
+        messages = asked_again("Paris", "Lyon")
+        response = await subject.llm.complete(messages, tools=[get_weather], temperature=0, max_tokens=120)
         assert [(c.name, c.arguments) for c in response.tool_calls] == [
             ("get_weather", {"city": "Paris"}),
             ("get_weather", {"city": "Lyon"}),
@@ -107,7 +106,7 @@ class Contract:
 
     async def test_a_tool_error_goes_back_to_the_model(self, subject):
         subject.would_say(Reply("", [("get_weather", {"city": "Lyon"})]), Reply("The station is offline."))
-        messages = [{"role": "user", "content": "What is the weather in Lyon?"}]
+        messages = asked_again("Lyon")
         options = {"tools": [get_weather], "temperature": 0, "max_tokens": 60}
         first = await subject.llm.complete(
             messages, tool_choice="required", parallel_tool_calls=False, **options

@@ -112,7 +112,7 @@ class TestLlamaServer(Contract):
     def subject(self, llama_server, request):
         options = {"api_key": "unused", "context_length": CONTEXT}
         if request.param == "anthropic":
-            backend = Anthropic("smollm2", base_url=llama_server, **options)
+            backend = Anthropic("smollm2", base_url=llama_server, llama_cpp_extensions=True, **options)
         else:
             backend = OpenAI("smollm2", base_url=f"{llama_server}/v1", **options)
 

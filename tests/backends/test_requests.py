@@ -246,7 +246,7 @@ async def test_the_three_kinds_of_image_reach_the_provider(provider, llm, tmp_pa
 async def test_an_image_that_cannot_be_used_is_a_clear_error(provider, llm):
     provider.play(Raw(b"<html>", "image/png"), Raw(b"", "text/plain", 404))
     linked = [{"role": "user", "content": [image_from_url(f"{provider.url}/latest")]}]
-    with pytest.raises(ValueError, match="/latest is not a PNG"):
+    with pytest.raises(UnsupportedContent, match="/latest is not a PNG"):
         await llm.complete(linked)
     with pytest.raises(BackendError, match="could not be fetched: HTTP 404"):
         await llm.complete(linked)
@@ -306,3 +306,13 @@ def test_the_played_servers_refuse_what_the_sdk_does_not_describe(fault):
     Messages().check_request("/v1/messages", body)
     with pytest.raises((AssertionError, ValueError)):
         Messages().check_request("/v1/messages", body | fault)
+
+
+@only("anthropic")
+async def test_llama_server_gets_what_its_messages_endpoint_would_ignore(provider, connect):
+    provider.checks = False
+    provider.play(Reply("1"))
+    schema = {"type": "integer"}
+    await connect("smollm2", llama_cpp_extensions=True).complete(HI, schema=schema, temperature=0)
+    extra = provider.bodies[0]["extra_params"]
+    assert (extra["temperature"], extra["response_format"]["json_schema"]["schema"]) == (0, schema)
