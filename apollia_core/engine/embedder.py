@@ -1,0 +1,238 @@
+"""Embeds text on one thread, for callers on any thread or event loop.
+
+Calls take turns to add a window to the next batch, so they share batches and a large call stalls no other.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import anyio
+import numpy as np
+from numpy.typing import NDArray
+
+from apollia_core.engine.threads import default_threads
+from apollia_core.errors import ApolliaError, BackendError
+from apollia_core.models import resolve
+from apollia_core.streaming.waking import waker
+
+if TYPE_CHECKING:
+    from apollia_core.engine.embedding_model import EmbeddingModel
+
+Kind = Literal["query", "document"]
+
+
+class _Window(NamedTuple):
+    row: int
+    tokens: list[int]
+    weight: int
+
+
+class _Call:
+    """One `embed` call. Only the worker touches it until `finish`, apart from `abandoned`."""
+
+    def __init__(self, texts: list[str], kind: Kind) -> None:
+        self.texts = texts
+        self.kind = kind
+        self.abandoned = False
+        self.error: BaseException | None = None
+        self.done = anyio.Event()
+        self._wake = waker(self.done)
+        self.next_window: _Window | None = None
+        self._windows: Iterator[_Window] | None = None
+
+    def begin(self, model: EmbeddingModel) -> None:
+        if self._windows is None:
+            self.vectors = np.zeros((len(self.texts), model.encoder.dimensions), np.float32)
+            self._weights = np.zeros((len(self.texts), 1), np.float32)
+            self._normalise = model.normalise
+            self._windows = (
+                _Window(row, tokens, weight)
+                for row, text in enumerate(self.texts)
+                for tokens, weight in model.windows(text, self.kind)
+            )
+            self.advance()
+
+    def advance(self) -> None:
+        self.next_window = next(self._windows or iter(()), None)
+
+    def add(self, window: _Window, vector: NDArray[np.float32]) -> None:
+        self.vectors[window.row] += window.weight * vector
+        self._weights[window.row] += window.weight
+
+    def finish(self, error: BaseException | None = None) -> None:
+        self.error = error
+        if error is None:
+            lengths = np.linalg.norm(self.vectors, axis=1, keepdims=True)
+            self.vectors /= lengths if self._normalise else self._weights
+        self._wake()
+
+
+class Embedder:
+    """Loads its model on first use. `compute_lock` is held around each batch, to share cores with chat."""
+
+    def __init__(
+        self,
+        model_ref: str | os.PathLike[str],
+        *,
+        threads: int | None = None,
+        gpu_layers: int | None = None,
+        compute_lock: threading.Lock | None = None,
+    ) -> None:
+        reference = os.fspath(model_ref)
+        # Absolute, because a memory store records it and may be reopened from another folder.
+        local = os.path.exists(reference) or os.path.isdir(reference.rpartition(":")[0])
+        self._reference = os.path.abspath(reference) if local else reference
+        self._threads = threads
+        self._gpu_layers = gpu_layers
+        self._compute_lock = compute_lock or nullcontext()
+        self._model: EmbeddingModel | None = None
+        self._model_lock = threading.Lock()  # Held to load, use or free the model.
+        self._arrivals: list[_Call] = []
+        self._changed = threading.Condition()  # Guards `_arrivals`, `_worker` and `_closed`.
+        self._worker: threading.Thread | None = None
+        self._owner: int | None = None
+        self._closed = False
+        self.batches = 0
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """What decides the vectors. Blocks while the model loads."""
+        model = self._load()
+        return {
+            "model": self._reference,
+            "pooling": model.encoder.pooling,
+            "query_prefix": model.prefixes["query"],
+            "document_prefix": model.prefixes["document"],
+        }
+
+    async def embed(self, texts: Iterable[str], *, kind: Kind = "document") -> NDArray[np.float32]:
+        """One row for each text. A long text is the mean of its windows, weighted by their tokens."""
+        if isinstance(texts, str):
+            raise ValueError("expected a list of texts, got one str")
+        texts = list(texts)
+        for position, text in enumerate(texts):
+            if not isinstance(text, str):
+                raise ValueError(f"text {position} must be a str, got {type(text).__name__}")
+        if kind not in ("query", "document"):
+            raise ValueError(f"kind must be 'query' or 'document', got {kind!r}")
+
+        self._check_process()
+        call = _Call(texts, kind)
+        with self._changed:
+            self._check_open()
+            if self._worker is None:
+                self._worker = threading.Thread(target=self._work, name="apollia-embedder", daemon=True)
+                self._worker.start()
+            self._arrivals.append(call)
+            self._changed.notify()
+        try:
+            await call.done.wait()
+        finally:
+            call.abandoned = True
+        if call.error:
+            raise call.error
+        return call.vectors
+
+    def close(self) -> None:
+        """Wait for the batch under way, fail the calls that remain, and free the model."""
+        if self._owner not in (None, os.getpid()):
+            return
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        with self._model_lock:
+            model, self._model = self._model, None
+            if model:
+                model.close()
+        atexit.unregister(self.close)
+        if model and self._worker:  # With no model the worker may be downloading, and ends after that.
+            self._worker.join()
+
+    def _check_process(self) -> None:
+        self._owner = self._owner or os.getpid()
+        if self._owner != os.getpid():
+            raise BackendError("the embedder was inherited through fork: create the Runtime in this process")
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ApolliaError("the embedder is closed")
+
+    def _load(self) -> EmbeddingModel:
+        self._check_process()
+        if model := self._model:
+            return model
+        from apollia_core.engine.embedding_model import EmbeddingModel  # Imports llama.cpp.
+
+        path = resolve(self._reference)
+        with self._model_lock:
+            self._check_open()
+            if self._model is None:
+                threads = self._threads or default_threads()
+                self._model = EmbeddingModel(path, threads=threads, gpu_layers=self._gpu_layers)
+                atexit.register(self.close)
+            return self._model
+
+    def _work(self) -> None:
+        calls: deque[_Call] = deque()
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: calls or self._arrivals or self._closed)
+                calls.extend(self._arrivals)
+                self._arrivals.clear()
+                if not calls:
+                    return
+            self._step(calls)
+
+    def _step(self, calls: deque[_Call]) -> None:
+        served: set[_Call] = set()
+        try:
+            self._check_open()
+            model = self._load()
+            with self._model_lock:
+                self._check_open()
+                self._run_batch(model, calls, served)
+        except Exception as error:
+            # A batch's failure belongs to the calls in it; a failure to load, to all.
+            for call in served or calls:
+                call.finish(error)
+            unharmed = [call for call in calls if call.error is None]
+            calls.clear()
+            calls.extend(unharmed)
+        else:
+            for call in served:
+                if call.next_window is None:
+                    call.finish()
+
+    def _run_batch(self, model: EmbeddingModel, calls: deque[_Call], served: set[_Call]) -> None:
+        """Evaluate one batch. A call leaves `calls` with its last window; `served` gets all that it saw."""
+        batch: list[tuple[_Call, _Window]] = []
+        room = model.batch_tokens
+        while calls and len(batch) < model.encoder.MAX_SEQUENCES:
+            call = calls[0]
+            if not call.abandoned:
+                served.add(call)
+                call.begin(model)
+                if window := call.next_window:
+                    room -= len(window.tokens)
+                    if batch and room < 0:
+                        break
+                    batch.append((call, window))
+                    call.advance()
+            calls.popleft()
+            if call.next_window and not call.abandoned:
+                calls.append(call)
+        if batch:
+            with self._compute_lock:
+                vectors = model.encoder.encode([window.tokens for _, window in batch])
+            self.batches += 1
+            if model.normalise:  # So that a window counts for its tokens alone, not for its length.
+                vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+            for (call, window), vector in zip(batch, vectors, strict=True):
+                call.add(window, vector)
