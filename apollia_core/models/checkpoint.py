@@ -46,7 +46,7 @@ class Checkpoint:
 
     def tensors(self) -> dict[str, Tensor]:
         shards = set(self.settings("model.safetensors.index.json").get("weight_map", {}).values())
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for shard in sorted(shards or {"model.safetensors"}):
             tensors |= _tensors_in(self.folder / shard)
         return tensors

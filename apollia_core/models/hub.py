@@ -23,7 +23,8 @@ _SETTINGS = (
 
 class _HiddenBar(tqdm):  # type: ignore[type-arg]
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})
+        options["disable"] = True
+        super().__init__(*args, **options)
 
 
 class Snapshot:

@@ -94,8 +94,9 @@ def _sentencepiece(
         raise ValueError(f"tokenizer.model is missing or damaged: {error}") from error
     writer.add_tokenizer_model("llama")
     steps = (*_steps(tokenizer["normalizer"]), *_steps(tokenizer["pre_tokenizer"]))
+    # llama.cpp puts this space after every marker; the scheme "first" puts none after an opening marker.
     writer.add_add_space_prefix(
-        any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
+        any(step["type"] == "Prepend" or step.get("prepend_scheme") == "always" for step in steps)
     )
     tests = {
         TokenType.UNKNOWN: pieces.is_unknown,
