@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import logging
@@ -21,6 +22,7 @@ from apollia_core.types import JsonSchema, Request
 __all__ = ["Constraint", "Grammars", "check_call"]
 
 logger = logging.getLogger("apollia_core.grammar")
+_MISSHAPEN = (TypeError, AttributeError, ValueError)  # from reading a schema that is not one
 _LIMITS = LLParserLimits(max_items_in_row=20_000, initial_lexer_fuel=10_000_000, verbose_errors=False)
 
 
@@ -152,27 +154,32 @@ class Grammars:
         syntaxes = self._syntaxes(dialect)
         if call_required and not dialect.answer_header:
             syntaxes = syntaxes[:1]
-        tools = {
-            name: _fitted(f"tool {name!r}", {"type": "object"} | schema, syntaxes[0]) or {"type": "object"}
-            for name, schema in tools.items()
-        }
+        tools = {name: {"type": "object"} | schema for name, schema in tools.items()}
+
+        def compiled() -> LLMatcher:
+            grammar = reply_grammar(
+                dialect,
+                syntaxes,
+                {name: closed(schema) for name, schema in tools.items()},
+                answer=None if answer is None else closed(answer),
+                unsayable=self._unsayable(dialect, forbidden),
+                call_required=call_required,
+                parallel=parallel,
+                reasoning_open=reasoning_open,
+                may_reason=may_reason,
+            )
+            return LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+
+        with contextlib.suppress(*_MISSHAPEN):
+            if not (matcher := compiled()).is_error():
+                return matcher
+        for name, schema in tools.items():
+            tools[name] = _fitted(f"tool {name!r}", schema, syntaxes[0]) or {"type": "object"}
         if answer is not None:
             written, answer = answer, _fitted("the reply", answer, None)
             if answer is None:
                 raise ValueError(f"the schema cannot be used: {_problem(answer_grammar, written)}")
-        grammar = reply_grammar(
-            dialect,
-            syntaxes,
-            tools,
-            answer=answer,
-            unsayable=self._unsayable(dialect, forbidden),
-            call_required=call_required,
-            parallel=parallel,
-            reasoning_open=reasoning_open,
-            may_reason=may_reason,
-        )
-        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
-        if matcher.is_error():
+        if (matcher := compiled()).is_error():
             raise ValueError(f"the tools and schema make no usable grammar: {matcher.get_error()[:500]}")
         return matcher
 
@@ -210,7 +217,7 @@ def _problem(grammar_of: Callable[[JsonSchema], str], schema: JsonSchema) -> str
     """Why `schema` does not compile, or nothing."""
     try:
         grammar = grammar_of(closed(schema))
-    except (TypeError, AttributeError, ValueError) as error:
+    except _MISSHAPEN as error:
         return f"a keyword has a value of the wrong kind ({error})"
     return LLMatcher.validate_grammar(grammar, limits=_LIMITS)[:500]
 
@@ -219,9 +226,9 @@ def _fitted(owner: str, schema: JsonSchema, syntax: Syntax | None) -> JsonSchema
     """As much of `schema` as a grammar can hold."""
     grammar_of = functools.partial(arguments_grammar, syntax) if syntax else answer_grammar
     if not _problem(grammar_of, schema):
-        return closed(schema)
+        return schema
     fitted, dropped = relaxed(schema, lambda candidate: not _problem(grammar_of, candidate))
     if fitted is not None or syntax:
         unenforced = "its schema" if fitted is None else ", ".join(dropped)
         logger.warning("%s: no grammar can enforce %s, which is checked afterwards", owner, unenforced)
-    return None if fitted is None else closed(fitted)
+    return fitted

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from apollia_core.engine.template import ChatTemplate, ChatTemplateError, weight
-from apollia_core.engine.template_format import recognise
+from apollia_core.engine.template_format import ChatFormat, recognise
 from apollia_core.errors import ContextOverflow, ModelLoadError, UnsupportedContent
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
@@ -66,14 +66,21 @@ class PromptBuilder:
             vocabulary.piece(token).decode(errors="replace") if token >= 0 else ""
             for token in (vocabulary.bos, vocabulary.eos)
         )
-        try:
-            self._chat = self._tool_chat = recognise(
-                ChatTemplate(source or _CHATML, bos_token=bos, eos_token=eos), dialect
-            )
-            if source := model.metadata("tokenizer.chat_template.tool_use"):
-                self._tool_chat = recognise(ChatTemplate(source, bos_token=bos, eos_token=eos), dialect)
-        except ChatTemplateError as error:
-            raise ModelLoadError(f"cannot use {model.path}: {error}") from error
+
+        def format_of(source: str) -> ChatFormat:
+            try:
+                template = ChatTemplate(source, bos_token=bos, eos_token=eos)
+            except ChatTemplateError as error:
+                raise ModelLoadError(f"cannot use {model.path}: {error}") from error
+            return recognise(template, dialect, vocabulary.markers)
+
+        self._chat = format_of(source or _CHATML)
+        tool_source = model.metadata("tokenizer.chat_template.tool_use")
+        self._tool_chat = format_of(tool_source) if tool_source else self._chat
+        if self._tool_chat.is_recognised:
+            logger.info("%s writes tool calls as %s", model.path, self._tool_chat.dialect.name)
+        else:
+            logger.info("%s has no known way to call tools; using a tool prompt", model.path)
         self._marker_beginnings = {
             text[:size]
             for text in vocabulary.markers
@@ -110,14 +117,13 @@ class PromptBuilder:
 
         opener, closer = chat.dialect.reasoning
         ending = text.rstrip()
-        knows_reasoning = closer in chat.template.source or bool(chat.dialect.answer_header)
-        knows_reasoning |= closer in self._vocabulary.markers and opener in chat.template.source
+        knows_reasoning = opener in chat.template.source or closer in chat.template.source
         may_call = bool(tools) and request.tool_choice != "none"
         return Prompt(
             tokens,
             chat.dialect if may_call else replace(chat.dialect, syntaxes=()),
             reasoning_open=ending.endswith(opener),
-            may_reason=knows_reasoning and not ending.endswith(closer),
+            may_reason=bool(chat.dialect.answer_header) or (knows_reasoning and not ending.endswith(closer)),
             forbidden=chat.dialect.syntaxes if tools and not may_call else (),
         )
 

@@ -145,7 +145,7 @@ def _join(parts: Iterable[str]) -> str:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     # Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on.
-    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, default=list, **options)
     return _join(encoder.iterencode(value)) if options else encoder.encode(value)
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from apollia_core.engine.template import ChatTemplate, ChatTemplateError
 from apollia_core.engine.tool_prompt import calls_as_text, calls_of, results_as_text, with_tool_prompt
-from apollia_core.toolcalls.dialects import DIALECTS, Dialect, Syntax, find_dialect
+from apollia_core.toolcalls.dialects import DIALECTS, Dialect, find_dialect
 from apollia_core.toolcalls.parser import ToolCallParser
 from apollia_core.toolcalls.writing import write_calls, write_json
 from apollia_core.types import Message, ToolCall, ToolSpec
@@ -29,14 +29,21 @@ _TOOL = ToolSpec(
     },
 )
 _QUESTION: Message = {"role": "user", "content": "Probe question."}
-_CALLING: Message = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [
-        {"id": _CALL.id, "type": "function", "function": {"name": _CALL.name, "arguments": _CALL.arguments}}
-    ],
-}
-_RESULT: Message = {"role": "tool", "tool_call_id": _CALL.id, "name": _CALL.name, "content": "Probe result."}
+_RESULT = "Probe result."
+
+
+def _calling(*calls: ToolCall) -> Message:
+    written = [
+        {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}} for call in calls
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": written}
+
+
+def _result(call: ToolCall) -> Message:
+    return {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": _RESULT}
+
+
+_EXCHANGE = [_QUESTION, _calling(_CALL), _result(_CALL)]
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,7 @@ class ChatFormat:
     is_recognised: bool = False
     lists_tools: bool = True
     writes_calls: bool = True
+    writes_parallel_calls: bool = True
     writes_results: bool = True
     has_system_role: bool = True
     wants_json_text: bool = False  # for a call's arguments, in place of a mapping
@@ -62,6 +70,8 @@ class ChatFormat:
             variables["tools"] = [_descriptor(tool) for tool in tools]
         elif tools:
             messages = with_tool_prompt(messages, tools, self.dialect.syntaxes[0])
+        if not self.writes_parallel_calls:
+            messages = _one_call_a_turn(messages)
         if not self.writes_calls:
             messages = calls_as_text(messages, self.dialect.syntaxes[0])
         if not self.writes_results:
@@ -85,7 +95,7 @@ class ChatFormat:
                     message.pop("thinking", None)  # Harmony's template takes one or the other.
                 message["tool_calls"] = []
                 for index, call in enumerate(calls):
-                    ids[call.id] = self._call_id(call, index)
+                    ids[call.id] = self.call_id(call, index)
                     arguments = write_json(call.arguments) if self.wants_json_text else call.arguments
                     function = {"name": call.name, "arguments": arguments}
                     message["tool_calls"].append(
@@ -96,41 +106,38 @@ class ChatFormat:
             shaped.append(message)
         return shaped
 
-    def _call_id(self, call: ToolCall, index: int) -> str:
+    def call_id(self, call: ToolCall, index: int) -> str:
         """Kimi's templates print the id in place of the name; Mistral's insist on nine characters."""
         if "$index" in self.dialect.syntaxes[0].call:
             return f"functions.{call.name}:{index}"
         return hashlib.sha256(call.id.encode(errors="replace")).hexdigest()[:9]
 
 
-def recognise(template: ChatTemplate, dialect: str | Dialect | None = None) -> ChatFormat:
-    """The format of `template`. Passing `dialect` settles the family, and leaves its variant to find."""
+def recognise(
+    template: ChatTemplate, dialect: str | Dialect | None = None, markers: Collection[str] = ()
+) -> ChatFormat:
+    """The format of `template`, given its vocabulary's `markers`. A `dialect` leaves only its variant to find."""
     candidates = list(DIALECTS.values()) if dialect is None else [find_dialect(dialect)]
-    plain = ChatFormat(template)
     system = {"role": "system", "content": "Probe rules."}
-    native = replace(
-        plain,
-        has_system_role=system["content"] in _try(plain, [system, _QUESTION], ()),
-        lists_tools=_TOOL.description in _try(plain, [_QUESTION]),
+    chat = ChatFormat(template)
+    chat = replace(
+        chat,
+        has_system_role=system["content"] in _try(chat, [system, _QUESTION], ()),
+        lists_tools=_TOOL.description in _try(chat, [_QUESTION]),
     )
-    if found := _by_written_call(native, candidates):
-        return found
-    written = _try(native, [_QUESTION, _CALLING, _RESULT])
-    writes_calls = _CALL.arguments["place"] in written
-    if dialect is not None:
-        return replace(
-            native,
-            dialect=candidates[0],
-            is_recognised=True,
-            writes_calls=False,
-            writes_results=native.lists_tools and _RESULT["content"] in written,
-        )
-    if native.lists_tools and not writes_calls and (described := _by_description(template, candidates)):
-        writes_results = _RESULT["content"] in written
-        return replace(
-            native, dialect=described, is_recognised=True, writes_calls=False, writes_results=writes_results
-        )
-    return replace(native, lists_tools=False, writes_calls=False, writes_results=False)
+    if found := _by_written_call(chat, candidates):
+        second = replace(_CALL, id="probe0002", arguments={"amount": 4, "place": "other place"})
+        both = _try(found, [_QUESTION, _calling(_CALL, second), _result(_CALL), _result(second)])
+        chat = replace(found, writes_parallel_calls="other place" in both)
+    else:
+        # A template that writes calls in a way not found above is unknown, whatever markers it shares.
+        is_silent = _CALL.arguments["place"] not in _try(chat, _EXCHANGE)
+        named = _by_marker(template.source, markers, candidates) if is_silent else None
+        if named is None and dialect is None:
+            return replace(chat, lists_tools=False, writes_calls=False, writes_results=False)
+        chat = replace(chat, dialect=named or candidates[0], is_recognised=True, writes_calls=False)
+    knows_results = chat.writes_calls or chat.lists_tools
+    return replace(chat, writes_results=knows_results and _RESULT in _try(chat, _EXCHANGE))
 
 
 def _try(chat: ChatFormat, messages: list[Message], tools: Sequence[ToolSpec] = (_TOOL,)) -> str:
@@ -142,49 +149,66 @@ def _try(chat: ChatFormat, messages: list[Message], tools: Sequence[ToolSpec] = 
 
 def _by_written_call(native: ChatFormat, candidates: list[Dialect]) -> ChatFormat | None:
     """The syntax in which the template writes a call: to the letter if any does, else bar whitespace."""
-    matches: list[tuple[bool, int, ChatFormat]] = []
-    rendered: dict[tuple[str, bool], str] = {}
+    opening = _try(native, [_QUESTION]).partition(_QUESTION["content"])[2]
     for wants_json_text in (False, True):
+        matches: list[tuple[bool, int, ChatFormat]] = []
+        turns: dict[str, str] = {}
         for dialect in candidates:
             for syntax in dialect.syntaxes:
                 chat = replace(native, dialect=dialect.preferring(syntax), wants_json_text=wants_json_text)
-                call = replace(_CALL, id=chat._call_id(_CALL, 0))
-                if (key := (call.id, wants_json_text)) not in rendered:
-                    rendered[key] = _try(chat, [_QUESTION, _CALLING, _RESULT])
-                turn = rendered[key].partition(_QUESTION["content"])[2]
+                call = replace(_CALL, id=chat.call_id(_CALL, 0))
+                if call.id not in turns:
+                    turns[call.id] = _try(chat, _EXCHANGE).partition(_QUESTION["content"])[2]
                 expected = write_calls(syntax, [call])
-                if _holds_call(turn, expected, chat.dialect, syntax):
-                    chat = replace(chat, is_recognised=True, writes_results=_RESULT["content"] in turn)
-                    matches.append((expected in turn, len(expected), chat))
+                if _holds_call(turns[call.id], opening, expected, chat.dialect):
+                    matches.append((expected in turns[call.id], len(expected), chat))
         if matches:
-            return max(matches, key=lambda match: match[:2])[2]
+            return replace(max(matches, key=lambda match: match[:2])[2], is_recognised=True)
     return None
 
 
-def _holds_call(turn: str, expected: str, dialect: Dialect, syntax: Syntax) -> bool:
-    # The same characters in the same order; an object may also hold an id.
+def _holds_call(turn: str, opening: str, expected: str, dialect: Dialect) -> bool:
+    syntax = dialect.syntaxes[0]
     pattern = r"\s*".join(map(re.escape, "".join(expected.split())))
-    if syntax.notation == "object":
+    if syntax.notation == "object":  # It may also hold an id.
         pattern = pattern.replace(r"\}\s*\}", r'\}(?:,\s*"id":\s*"\w+")?\s*\}')
-    if syntax.is_bare:  # It must be the whole turn, not the inside of some other family's markup.
-        pattern = rf"(?<=\n\n){pattern}(?=<\|eo[tm])"
     found = re.search(pattern, turn)
-    if not found:
+    # A call with no marker must start the turn, or it is the inside of some other family's markup.
+    if not found or (syntax.is_bare and turn[: found.start()].split() != opening.split()):
         return False
     parser = ToolCallParser(dialect, [_TOOL])
-    events = parser.feed(found[0]) + parser.close()
-    return [(event.name, event.arguments) for event in events if event.kind == "call"] == [
-        (_CALL.name, _CALL.arguments)
-    ]
+    calls = [(e.name, e.arguments) for e in parser.feed(found[0]) + parser.close() if e.kind == "call"]
+    return calls == [(_CALL.name, _CALL.arguments)]
 
 
-def _by_description(template: ChatTemplate, candidates: list[Dialect]) -> Dialect | None:
-    """For a template that lists tools and never writes a call: the first syntax whose marker it names."""
-    for dialect in candidates:
-        for syntax in dialect.syntaxes:
-            if not syntax.is_bare and syntax.opener in template.source:
-                return dialect.preferring(syntax)
+def _by_marker(source: str, markers: Collection[str], candidates: list[Dialect]) -> Dialect | None:
+    """For a template that never writes a call: the first syntax whose opener it, or else a token, spells."""
+    for place in (source, markers):
+        for dialect in candidates:
+            for syntax in dialect.syntaxes:
+                if not syntax.is_bare and syntax.opener in place:
+                    return dialect.preferring(syntax)
     return None
+
+
+def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Give each call a turn of its own, followed by its result."""
+    turns: list[Message] = []
+    waiting: list[Message] = []
+    for message in messages:
+        if message["role"] == "tool":
+            answered = [t for t in waiting if t["tool_calls"][0]["id"] == message["tool_call_id"]][:1]
+            waiting = [turn for turn in waiting if turn not in answered]
+            turns += [*answered, message]
+            continue
+        turns += waiting
+        calls = message.get("tool_calls", ())
+        waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
+        if calls:
+            waiting[0] = message | waiting[0] | {"content": message["content"]}
+        else:
+            turns.append(message)
+    return turns + waiting
 
 
 def _descriptor(tool: ToolSpec) -> dict[str, Any]:

@@ -172,6 +172,9 @@ _TABLE = (
                 "<|channel|>commentary to=functions.$name <|constrain|>json<|message|>$json", separator=None
             ),
             Syntax(" to=functions.$name<|channel|>commentary json<|message|>$json", separator=None),
+            Syntax(
+                " to=functions.$name<|channel|>commentary <|constrain|> json<|message|>$json", separator=None
+            ),
         ),
         reasoning=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
         answer_header="<|channel|>final<|message|>",

@@ -34,8 +34,8 @@ cdef class Scanner:
     cdef void begin(self, Notation notation, bytes delimiter, Buffer* json) noexcept
     cdef Py_ssize_t scan(self, const byte* data, Py_ssize_t pos, Py_ssize_t end) except -1
     cdef int _fail(self, str error) except -1
-    cdef int _write(self, const char* text) except -1
-    cdef int _store(self, object value) except -1
+    cdef inline int _write(self, const char* text) except -1
+    cdef inline int _store(self, object value) except -1
     cdef int _open(self, object container, byte closer) except -1
     cdef int _close(self) except -1
     cdef int _end_string(self, const byte* data, Py_ssize_t end) except -1

@@ -1,18 +1,18 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
-# distutils: extra_compile_args = -O2
 """Reads one JSON, Python or Gemma value as its bytes arrive, building the objects in the same pass.
 
 `scan` stops wherever the input does and is called again with more. The caller keeps earlier bytes
 at their offsets, so a string with no escapes is decoded once, straight from the input.
 """
 
+cimport cython
 from cpython.conversion cimport PyOS_string_to_double
 from cpython.mem cimport PyMem_Free
-from cpython.unicode cimport PyUnicode_DecodeUTF8
+from cpython.unicode cimport PyUnicode_AsUTF8AndSize, PyUnicode_DecodeUTF8
 from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memchr, strlen
+from libc.string cimport memchr, memcmp, strlen
 
-from apollia_core.toolcalls.buffer cimport append, append_escaped, is_alphanumeric, is_space
+from apollia_core.toolcalls.buffer cimport append, append_escaped, is_alphanumeric, is_space, reserve
 from apollia_core.toolcalls.escapes cimport INCOMPLETE, INVALID, plain_until, unescape
 from apollia_core.toolcalls.states cimport PARTIAL, compare
 
@@ -23,9 +23,22 @@ cdef enum:
     MAX_NUMBER_BYTES = 100_000
 
 cdef object NOT_A_VALUE = object()
-cdef dict JSON_WORDS = {b"true": True, b"false": False, b"null": None}
-cdef dict ALL_WORDS = JSON_WORDS | {b"True": True, b"False": False, b"None": None}
+cdef dict PYTHON_WORDS = {b"True": True, b"False": False, b"None": None}
+cdef list recent_keys = [""] * 256
 cdef object PYTHON_FLOAT = re.compile(rb"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
+
+
+cdef inline object short_key(const byte* data, Py_ssize_t size):
+    """Keys repeat, and one that is found again costs neither memory nor a new hash."""
+    cdef size_t slot = 0
+    cdef Py_ssize_t i, known_size
+    for i in range(size):
+        slot = slot * 31 + data[i]
+    key = recent_keys[slot & 255]
+    cdef const char* known = PyUnicode_AsUTF8AndSize(key, &known_size)
+    if known_size != size or memcmp(known, data, size):
+        key = recent_keys[slot & 255] = PyUnicode_DecodeUTF8(<const char*>data, size, "replace")
+    return key
 
 
 cdef object long_integer(bytes digits):
@@ -45,8 +58,16 @@ cdef inline Py_ssize_t skip_digits(const byte* data, Py_ssize_t pos, uint64_t* d
     return pos
 
 
-cdef object json_number(const byte* data, Py_ssize_t size):
+cdef inline bint spells(const byte* data, Py_ssize_t size, const char* word) noexcept:
+    return size == <Py_ssize_t>strlen(word) and memcmp(data, word, size) == 0
+
+
+cdef object json_atom(const byte* data, Py_ssize_t size):
     """The byte after the last is readable, and is no part of a number."""
+    if spells(data, size, b"true") or spells(data, size, b"false"):
+        return data[0] == c't'
+    if spells(data, size, b"null"):
+        return None
     cdef uint64_t digits = 0
     cdef double scale = 1
     cdef char* stop
@@ -76,7 +97,9 @@ cdef object json_number(const byte* data, Py_ssize_t size):
     return PyOS_string_to_double(<const char*>data, &stop, NULL) if pos == size else NOT_A_VALUE
 
 
-cdef object python_number(bytes text):
+cdef object python_atom(bytes text):
+    if text in PYTHON_WORDS:
+        return PYTHON_WORDS[text]
     try:
         return float(text) if PYTHON_FLOAT.fullmatch(text) else int(text, 0)
     except ValueError:
@@ -87,6 +110,7 @@ cdef inline bint is_atom(byte value) noexcept:
     return is_alphanumeric(value) or value == c'.' or value == c'-' or value == c'+'
 
 
+@cython.no_gc
 cdef class Scanner:
     def __dealloc__(self):
         PyMem_Free(self.text.data)
@@ -141,12 +165,12 @@ cdef class Scanner:
         self.step, self.error = FAILED, error
         return 0
 
-    cdef int _write(self, const char* text) except -1:
+    cdef inline int _write(self, const char* text) except -1:
         if self.json != NULL:
             append(self.json, text, strlen(text))
         return 0
 
-    cdef int _store(self, object value) except -1:
+    cdef inline int _store(self, object value) except -1:
         self.step = AFTER
         if self.depth == 0:
             self.value, self.step = value, DONE
@@ -228,7 +252,10 @@ cdef class Scanner:
         if self.text.size:
             append(&self.text, start, size)
             start, size = self.text.data, self.text.size
-        string = PyUnicode_DecodeUTF8(<const char*>start, size, "replace")
+        if self.is_key and size <= 32:
+            string = short_key(start, size)
+        else:
+            string = PyUnicode_DecodeUTF8(<const char*>start, size, "replace")
         self.quote = 0
         self._write(b'"')
         if not self.is_key:
@@ -248,6 +275,7 @@ cdef class Scanner:
             if pos == end:
                 return pos
             if data[pos] == c'\\':
+                reserve(&self.text, end - self.mark)  # Once, rather than by doubling.
                 append(&self.text, data + self.mark, pos - self.mark)
                 self.mark, decoded = pos, self.text.size
                 length = unescape(data + pos, end - pos, is_python, &self.text)
@@ -316,15 +344,13 @@ cdef class Scanner:
         if pos - self.mark > MAX_NUMBER_BYTES:
             self._fail(f"a number is longer than {MAX_NUMBER_BYTES} characters")
             return pos
-        value = json_number(data + self.mark, pos - self.mark)
+        value = json_atom(data + self.mark, pos - self.mark)
         if value is not NOT_A_VALUE:
             if self.json != NULL:
                 append(self.json, data + self.mark, pos - self.mark)
         else:
-            text = data[self.mark:pos]
-            value = (JSON_WORDS if self.notation == STRICT_JSON else ALL_WORDS).get(text, NOT_A_VALUE)
-            if value is NOT_A_VALUE and self.notation != STRICT_JSON and len(text) < 100:
-                value = python_number(text)
+            if self.notation != STRICT_JSON and pos - self.mark < 100:
+                value = python_atom(data[self.mark:pos])
             if value is NOT_A_VALUE:
                 self._fail("expected a value")
                 return pos

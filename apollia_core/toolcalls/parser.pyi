@@ -1,23 +1,11 @@
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, final
+from typing import Any, final
 
 from apollia_core.toolcalls.dialects import Dialect
+from apollia_core.toolcalls.events import Event
 from apollia_core.types import ToolSpec
 
 MAX_CALL_BYTES: int
-
-@final
-class Event:
-    @property
-    def kind(self) -> Literal["text", "reasoning", "call_start", "arguments", "call", "malformed"]: ...
-    @property
-    def text(self) -> str: ...
-    @property
-    def name(self) -> str: ...
-    @property
-    def arguments(self) -> dict[str, Any]: ...
-    @property
-    def reason(self) -> str: ...
 
 @final
 class ToolCallParser:

@@ -1,5 +1,5 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, auto_pickle=False, binding=False
-# distutils: extra_compile_args = -O2
+# cython: always_allow_keywords=False
 """Splits a model's output into text, reasoning and calls, walking the states of its dialect.
 
 No decision depends on where a chunk ends: a step that lacks the bytes to decide waits for them.
@@ -8,15 +8,18 @@ Bytes are read once, or twice if they were held as a possible call and turn out 
 
 cimport cython
 from cpython.mem cimport PyMem_Free
+from cpython.object cimport PyObject
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize, PyUnicode_DecodeUTF8
 from libc.string cimport memmove
 
 from apollia_core.toolcalls.buffer cimport (
     Buffer, append, append_escaped, byte, is_alphanumeric, is_space, put, whole_characters
 )
+from apollia_core.toolcalls.events cimport Event, is_abandoned, set_text
 from apollia_core.toolcalls.literals cimport (
     BARE_KEYS, DONE, FAILED, PYTHON, PYTHON_CALL, STRICT_JSON, Scanner
 )
+from apollia_core.toolcalls.skipping cimport Skipper
 from apollia_core.toolcalls.states cimport (
     FIELDS, GAP, HEADER, ID, IS_STRING, JSON, JSON_KEY, JSON_NAME, JSON_UNUSED, KEY, KEYWORDS, MARKUP, NAME,
     NO_MATCH, NONE, PARTIAL, RAW, REASONING, SKIP, TEXT, Machine, Slot, State, compare, machine_for, match
@@ -39,32 +42,6 @@ cdef frozenset NEVER_STRING = frozenset({"integer", "number", "boolean", "null",
 
 @cython.final
 @cython.no_gc
-@cython.freelist(16)
-cdef class Event:
-    """A piece of a reply. Fields that its `kind` does not use are empty."""
-
-    cdef readonly str kind, name, reason
-    cdef bytes _text  # Decoded on demand: most callers never read the text of arguments.
-    cdef dict _arguments
-
-    def __init__(self):
-        raise TypeError("events come from ToolCallParser")
-
-    @property
-    def text(self):
-        return "" if self._text is None else self._text.decode("utf-8", "replace")
-
-    @property
-    def arguments(self):
-        return {} if self._arguments is None else self._arguments
-
-    def __repr__(self):
-        values = [f", {key}={getattr(self, key)!r}" for key in ("name", "arguments", "text", "reason")
-                  if getattr(self, key)]
-        return f"Event({self.kind!r}{''.join(values)})"
-
-
-@cython.final
 cdef class ToolCallParser:
     """Parses one reply. `tools` gives the types of arguments in dialects that do not quote strings."""
 
@@ -73,9 +50,13 @@ cdef class ToolCallParser:
     cdef Scanner scanner
     cdef dict schemas
     cdef list events
+    # What the last two calls returned. Allocation is most of a chunk's cost, so, like zip() with its tuple,
+    # the parser reuses a result that the caller has let go.
+    cdef list last, before_last
     cdef bint is_closed, is_overflowed
 
     cdef Buffer input
+    cdef object borrowed  # the chunk that `input` points into, during _run_in_place
     cdef Py_ssize_t pos  # the next byte to read
     cdef Py_ssize_t mark  # where the current gap, word or raw value starts
     cdef Py_ssize_t begin  # where the current call's markup starts
@@ -95,13 +76,9 @@ cdef class ToolCallParser:
     cdef frozenset types  # of the raw value being read
     cdef Py_ssize_t raw_sent, lookahead
 
-    # Skipping a broken call.
+    cdef Skipper skipper  # of a broken call
     cdef str reason
-    cdef State resume
-    cdef bytes delimiter
-    cdef int depth
-    cdef byte quote
-    cdef bint is_python, in_delimited, just_failed
+    cdef bint just_failed
 
     def __cinit__(self, dialect, tools=None, *, bint reasoning_open=False):
         self.machine = machine_for(dialect)
@@ -118,7 +95,7 @@ cdef class ToolCallParser:
     def feed(self, chunk, /):
         """Take the next bytes or text, and return the events that they settle."""
         cdef const char* text
-        cdef Py_ssize_t size
+        cdef Py_ssize_t size, settled
         if self.is_closed:
             raise ValueError("the parser is closed")
         if isinstance(chunk, str):
@@ -129,26 +106,50 @@ cdef class ToolCallParser:
             text, size = <bytes>chunk, len(<bytes>chunk)
         if self.is_overflowed:
             return []
-        if self.state.kind <= REASONING and self.pos:
-            self.input.size -= self.pos
-            memmove(self.input.data, self.input.data + self.pos, self.input.size)
-            self.pos = 0
-        append(&self.input, text, size)
-        self.events = []
-        self._run()
-        if self.is_announced:
-            self._send_arguments(False)
-        return self.events
+        if self.input.size:
+            append(&self.input, text, size)
+            self._run()
+            settled = self._drop_settled()
+            if settled:
+                memmove(self.input.data, self.input.data + settled, self.input.size)
+        else:
+            self._run_in_place(chunk, text, size)
+        return self._take_events()
 
     def close(self):
         """End the output, and return what was held back."""
-        self.events = []
         if not self.is_closed:
             self.is_closed = True
             self._run()
             while not self.is_overflowed and self._end():
                 self._run()
-        return self.events
+        return self._take_events()
+
+    cdef int _run_in_place(self, object chunk, const char* text, Py_ssize_t size) except -1:
+        """With nothing left from earlier chunks, read this one where it is and copy only its open end."""
+        cdef Buffer own = self.input
+        cdef Py_ssize_t settled
+        self.input, self.borrowed = Buffer(<byte*>text, size, 0), chunk
+        try:
+            self._run()
+            settled = self._drop_settled()
+            append(&own, text + settled, size - settled)
+        except BaseException:
+            self.is_closed = True  # The offsets no longer fit the input.
+            raise
+        finally:
+            self.input, self.borrowed = own, None
+        return 0
+
+    cdef inline Py_ssize_t _drop_settled(self) noexcept:
+        """Count offsets from the first byte that may be needed again, and return where that was."""
+        if self.state.kind > GAP or self.held is not None:
+            return 0
+        cdef Py_ssize_t settled = self.mark if self.state.kind == GAP else self.pos
+        self.input.size -= settled
+        self.pos -= settled
+        self.mark = 0
+        return settled
 
     cdef int _run(self) except -1:
         cdef bint goes_on = True
@@ -175,6 +176,8 @@ cdef class ToolCallParser:
                 self.pos = self.begin + MAX_WORD_BYTES
                 self.is_announced = False
                 self._report()
+        if self.is_announced:
+            self._send_arguments(False)
         return 0
 
     cdef bint _end(self) except -1:
@@ -184,7 +187,7 @@ cdef class ToolCallParser:
         if in_gap and self.state is self.machine.start:
             self._emit_text("text", self.mark, self.pos)
         elif self.held is not None and (in_gap or not self.state.unfinished):
-            self.events += self.held
+            self.events = self._take_events() + self.held
         elif self.state.kind == SKIP:
             self._report()
         elif self.state.unfinished or self.in_slot or self.unsure_from >= 0 or (
@@ -199,15 +202,33 @@ cdef class ToolCallParser:
     cdef inline str _decode(self, Py_ssize_t start, Py_ssize_t end):
         return PyUnicode_DecodeUTF8(<const char*>self.input.data + start, end - start, "replace")
 
-    cdef Event _emit(self, str kind):
-        cdef Event event = Event.__new__(Event)
+    cdef inline list _take_events(self):
+        if self.events is None:
+            return []
+        self.before_last, self.last, self.events = self.last, self.events, None
+        return self.last
+
+    cdef inline Event _emit(self, str kind):
+        cdef Event event
+        if self.events is None and self.held is None and is_abandoned(<PyObject*>self.before_last):
+            self.events = self.before_last
+            event = <Event>self.events[0]
+            if event.kind is kind and event.values is None:
+                return event
+            self.events = None
+        event = Event.__new__(Event)
         event.kind, event.name, event.reason = kind, "", ""
-        (self.events if self.held is None else self.held).append(event)
+        if self.held is not None:
+            self.held.append(event)
+        elif self.events is None:
+            self.events = [event]
+        else:
+            self.events.append(event)
         return event
 
     cdef int _emit_text(self, str kind, Py_ssize_t start, Py_ssize_t end) except -1:
         if end > start:
-            self._emit(kind)._text = self.input.data[start:end]
+            set_text(self._emit(kind), self.input.data + start, end - start, self.borrowed)
         return 0
 
     cdef int _announce(self) except -1:
@@ -221,7 +242,7 @@ cdef class ToolCallParser:
         if self.json.size:
             end = self.json.size if is_last else whole_characters(self.json.data, 0, self.json.size)
             if end:
-                self._emit("arguments")._text = self.json.data[:end]
+                set_text(self._emit("arguments"), self.json.data, end, None)
                 self.json.size -= end
                 memmove(self.json.data, self.json.data + end, self.json.size)
         elif self.json_to > self.json_from:
@@ -245,7 +266,7 @@ cdef class ToolCallParser:
             put(&self.json, c'}')
         self._send_arguments(True)
         event = self._emit("call")
-        event.name, event._arguments = self.name, self.arguments
+        event.name, event.values = self.name, self.arguments
         self._forget_call()
         self.begin, self.just_failed = self.pos, False
         return 0
@@ -287,12 +308,7 @@ cdef class ToolCallParser:
             self._send_arguments(True)
         # Stray markup after a broken call is part of the same fault.
         self.reason = None if self.just_failed and not (state.unfinished or self.in_slot) else reason
-        self.resume = state.resume
-        self.depth = state.depth + (self.scanner.depth if in_literal else 0)
-        self.quote = self.scanner.quote if in_literal else 0
-        self.is_python = in_literal and state.slot == KEYWORDS
-        self.delimiter = state.delimiter if in_literal and state.slot == FIELDS else None
-        self.in_delimited = False
+        self.skipper = Skipper(state, self.scanner if in_literal else None, self.machine.quotes_strings)
         self._forget_call()
         self.state = self.machine.skip
         return 0
@@ -309,7 +325,8 @@ cdef class ToolCallParser:
         cdef Event event
         if self.reason is not None:
             event = self._emit("malformed")
-            event._text, event.reason = self.input.data[self.begin:self.pos], self.reason
+            event.reason = self.reason
+            set_text(event, self.input.data + self.begin, self.pos - self.begin, self.borrowed)
         self.begin, self.just_failed = self.pos, True
         return 0
 
@@ -548,52 +565,18 @@ cdef class ToolCallParser:
         return self._decode(self.mark, end)
 
     cdef bint _skip(self) except -1:
-        """Drop bytes until a marker outside any string, or until the call's brackets balance."""
-        cdef const byte* data = self.input.data
-        cdef Py_ssize_t end = self.input.size
+        cdef Skipper skipper = self.skipper
         cdef State target
-        cdef byte char_
-        cdef int edge
-        while self.pos < end:
-            char_ = data[self.pos]
-            if self.delimiter is not None and not self.quote:
-                edge = compare(data + self.pos, end - self.pos, self.delimiter, len(self.delimiter))
-                if edge == PARTIAL:
-                    return False
-                if edge == 0:
-                    self.in_delimited = not self.in_delimited
-                    self.pos += len(self.delimiter)
-                    continue
-            if self.quote:
-                if char_ == c'\\':
-                    if self.pos + 1 == end:
-                        return False
-                    self.pos += 1
-                elif char_ == self.quote or (char_ == c'\n' and not self.is_python):
-                    self.quote = 0
-            elif not self.in_delimited:
-                edge = self._match(self.state, self.pos, False)
-                if edge == PARTIAL:
-                    return False
-                if edge != NO_MATCH:
-                    target = self.state.targets[edge]
-                    if target.unfinished or target.kind == HEADER:
-                        self._report()
-                        self._take(edge)
-                    else:
-                        self._take(edge)
-                        self._report()
-                    return True
-                if self.machine.quotes_strings and (char_ == c'"' or (self.is_python and char_ == c"'")):
-                    self.quote = char_
-                elif char_ in b"{[(":
-                    self.depth += 1
-                elif char_ in b"}])" and self.depth:
-                    self.depth -= 1
-                    if self.depth == 0 and self.resume is not None:
-                        self.pos += 1
-                        self._report()
-                        self._enter(self.resume)
-                        return True
-            self.pos += 1
-        return False
+        self.pos = skipper.skip(self.state, self.input.data, self.pos, self.input.size)
+        if skipper.edge >= 0:
+            target = self.state.targets[skipper.edge]
+            if target.unfinished or target.kind == HEADER:  # The marker starts the next call.
+                self._report()
+                self._take(skipper.edge)
+            else:
+                self._take(skipper.edge)
+                self._report()
+        elif skipper.is_balanced:
+            self._report()
+            self._enter(skipper.resume)
+        return skipper.edge >= 0 or skipper.is_balanced

@@ -3,10 +3,13 @@
 
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 
-import functools
-
 from apollia_core.toolcalls.automaton import build
 from apollia_core.toolcalls.dialects import find_dialect
+
+cdef enum:
+    MAX_MACHINES = 128
+
+cdef dict machines = {}  # by name or by Dialect
 
 
 cdef class State:
@@ -42,11 +45,9 @@ cdef State lay_out(object node, dict states):
     return state
 
 
-@functools.lru_cache(maxsize=128)
-def _machine(name_or_dialect):
+cdef Machine compiled(object dialect):
     cdef Machine machine = Machine()
     cdef dict states = {}
-    dialect = find_dialect(name_or_dialect)
     automaton = build(dialect)
     machine.start = lay_out(automaton.start, states)
     machine.text = lay_out(automaton.text, states)
@@ -60,4 +61,9 @@ def _machine(name_or_dialect):
 
 
 cdef Machine machine_for(object dialect):
-    return _machine(dialect)
+    machine = machines.get(dialect)
+    if machine is None:
+        if len(machines) == MAX_MACHINES:
+            machines.clear()
+        machine = machines[dialect] = compiled(find_dialect(dialect))
+    return machine
