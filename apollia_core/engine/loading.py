@@ -17,11 +17,13 @@ from apollia_core.engine.prompt import Prompt, PromptBuilder
 from apollia_core.engine.sampler import Sampler, Workspace
 from apollia_core.engine.threads import default_threads, memory_limit
 from apollia_core.errors import ModelLoadError
+from apollia_core.libllama import kernels
 from apollia_core.libllama.context import Context
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.models import resolve
 from apollia_core.streaming import TokenStream
+from apollia_core.toolcalls import Dialect
 from apollia_core.types import Optimisations, Request
 
 UNREAD_BYTES = 4096  # A request whose consumer is this far behind waits for it.
@@ -36,7 +38,7 @@ class Settings:
     threads: int | None
     gpu_layers: int | None
     prefix_cache_dir: str | PathLike[str] | None
-    dialect: str | None
+    dialect: str | Dialect | None
     optimisations: Optimisations
     compute_lock: threading.Lock
 
@@ -61,7 +63,9 @@ def _sizes(model: Model, settings: Settings) -> tuple[int, int]:
 class LoadedModel:
     def __init__(self, settings: Settings) -> None:
         with ExitStack() as stack:
-            model = Model(resolve(settings.model), gpu_layers=settings.gpu_layers)
+            path = resolve(settings.model)
+            repack = not (settings.optimisations.kernels and kernels.replaces_repacking(path))
+            model = Model(path, gpu_layers=settings.gpu_layers, repack=repack)
             stack.callback(model.close)
             self.context_length, cache_tokens = _sizes(model, settings)
             context = Context(

@@ -1,7 +1,6 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True
 # distutils: sources = csrc/engine/avx2.c csrc/engine/portable.c
 # distutils: include_dirs = csrc
-# distutils: depends = csrc/engine/softmax.h csrc/engine/lanes.h
 # distutils: extra_compile_args = -O3
 """Draws tokens without sorting the vocabulary.
 

@@ -1,10 +1,12 @@
-"""Runs single ggml operations on arrays, so that our kernels can be compared with llama.cpp's."""
+"""The parts of ggml that llama-cpp-python does not bind: single operations on arrays, and GGUF headers."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import os
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -12,22 +14,34 @@ from numpy.typing import NDArray
 
 from apollia_core.libllama.library import address_of
 
-F32, F16, Q8_0, I32 = 0, 1, 8, 26
-_TYPES = {"float32": F32, "float16": F16, "int32": I32, "uint8": Q8_0}
+F32, F16, I32 = 0, 1, 26
+Q8_0, Q4_K, Q5_K, Q6_K = 8, 12, 13, 14
+_TYPES = {"float32": F32, "float16": F16, "int32": I32}
 
 
 class _InitParams(ctypes.Structure):
     _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
 
 
+class _GgufParams(ctypes.Structure):
+    _fields_ = (("no_alloc", c_bool), ("context", c_void_p))
+
+
 _SHAPE = (c_int, *[c_int64] * 4)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "gguf_init_from_file": (c_void_p, c_char_p, _GgufParams),
+    "gguf_free": (None, c_void_p),
+    "gguf_get_n_tensors": (c_int64, c_void_p),
+    "gguf_get_tensor_name": (c_char_p, c_void_p, c_int64),
+    "gguf_get_tensor_type": (c_int, c_void_p, c_int64),
     "init": (c_void_p, _InitParams),
     "free": (None, c_void_p),
     "op_name": (c_char_p, c_int),
     "backend_dev_count": (c_size_t,),
     "new_tensor_4d": (c_void_p, c_void_p, *_SHAPE),
     "custom_4d": (c_void_p, c_void_p, *_SHAPE, c_void_p, c_int, c_void_p, c_int, c_void_p),
+    "cpu_has_amx_int8": (c_int,),
+    "quantize_chunk": (c_size_t, c_int, c_char_p, c_void_p, c_int64, c_int64, c_int64, c_void_p),
     "get_data": (c_void_p, c_void_p),
     "get_name": (c_void_p, c_void_p),
     "nelements": (c_int64, c_void_p),
@@ -41,7 +55,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 @functools.cache
 def function(name: str) -> Any:
-    return ctypes.CFUNCTYPE(*_SIGNATURES[name])(address_of(f"ggml_{name}"))
+    return ctypes.CFUNCTYPE(*_SIGNATURES[name])(address_of(name if "gguf" in name else f"ggml_{name}"))
 
 
 def op_numbers() -> dict[str, int]:
@@ -51,6 +65,18 @@ def op_numbers() -> dict[str, int]:
         number = len(numbers)
         numbers[function("op_name")(number).decode()] = number
     return numbers
+
+
+def tensor_types(path: Path) -> dict[str, int]:
+    """Empty for a file that cannot be read, which loading it will explain."""
+    header = function("gguf_init_from_file")(os.fsencode(path), _GgufParams(True, None))
+    if not header:
+        return {}
+    name, kind = function("gguf_get_tensor_name"), function("gguf_get_tensor_type")
+    count = function("gguf_get_n_tensors")(header)
+    types = {name(header, i).decode(errors="replace"): kind(header, i) for i in range(count)}
+    function("gguf_free")(header)
+    return types
 
 
 class Graph:
@@ -69,13 +95,15 @@ class Graph:
         return int(function(operation)(self._context, *arguments))
 
     def tensor(self, array: NDArray[Any]) -> int:
-        """A copy of `array`. Bytes stand for Q8_0 blocks."""
-        kind = _TYPES[array.dtype.name]
-        shape = [*reversed(array.shape), 1, 1, 1][:4]
-        if kind == Q8_0:
-            shape[0] = shape[0] // 34 * 32
-        tensor = self.node("new_tensor_4d", kind, *shape)
+        """A copy of `array`."""
+        tensor = self.node("new_tensor_4d", _TYPES[array.dtype.name], *[*array.shape[::-1], 1, 1, 1][:4])
         ctypes.memmove(function("get_data")(tensor), array.tobytes(), array.nbytes)
+        return tensor
+
+    def quantised(self, matrix: NDArray[np.float32], kind: int) -> int:
+        rows, depth = matrix.shape
+        tensor = self.node("new_tensor_4d", kind, depth, rows, 1, 1)
+        function("quantize_chunk")(kind, matrix.tobytes(), function("get_data")(tensor), 0, rows, depth, None)
         return tensor
 
     def compute(self, node: int, threads: int) -> NDArray[np.float32]:

@@ -1,7 +1,6 @@
 # cython: language_level=3, cdivision=True
 # distutils: sources = csrc/engine/avx2.c csrc/engine/portable.c
 # distutils: include_dirs = csrc
-# distutils: depends = csrc/engine/attention.h csrc/engine/matmul_avx2.h csrc/engine/lanes.h
 # distutils: extra_compile_args = -O3
 """Puts our kernels into llama.cpp's compute graph.
 
@@ -18,8 +17,13 @@ from apollia_core.libllama.simd cimport (
     APOLLIA_HEAD_STEP,
     APOLLIA_MAX_HEAD,
     APOLLIA_PANEL,
+    APOLLIA_Q4_K,
+    APOLLIA_Q5_K,
+    APOLLIA_Q6_K,
+    APOLLIA_Q8_0,
     apollia_attention,
     apollia_best_kernels,
+    apollia_format,
     apollia_kernels,
     apollia_matmul,
     apollia_portable_kernels,
@@ -32,7 +36,6 @@ cdef extern from "<stdbool.h>":
 cdef enum:
     F32 = 0
     F16 = 1
-    Q8_0 = 8
     OP_NONE = 0
     ALL_THREADS = -1
 
@@ -121,7 +124,7 @@ cdef apollia_matmul matmul_of(const Tensor *node) noexcept nogil:
     cdef Tensor *inputs = node.src[1]
     return apollia_matmul(
         weights.data, inputs.data, <float *>node.data,
-        weights.ne[0], weights.ne[1], inputs.ne[1], inputs.nb[1],
+        weights.ne[0], weights.ne[1], inputs.ne[1], inputs.nb[1], weights.nb[1], <apollia_format>weights.type,
     )
 
 
@@ -170,7 +173,8 @@ cdef bint supports_matmul(const Tensor *node) noexcept nogil:
     cdef Tensor *weights = node.src[0]
     cdef Tensor *inputs = node.src[1]
     return (
-        weights.type == Q8_0 and inputs.type == F32 and node.type == F32
+        <apollia_format>weights.type in (APOLLIA_Q8_0, APOLLIA_Q4_K, APOLLIA_Q5_K, APOLLIA_Q6_K)
+        and inputs.type == F32 and node.type == F32
         and weights.extra == NULL and weights.op == OP_NONE  # Stored rows: neither repacked nor a view.
         and node.params.words[1] == 0  # No hint that changes the meaning.
         and weights.ne[1] % APOLLIA_PANEL == 0 and weights.ne[2] * weights.ne[3] == 1
@@ -230,6 +234,11 @@ cdef class GraphHook:
         return self.hook.kernels.name.decode()
 
     @property
+    def multiplies(self):
+        """Whether it takes matrix products as well as attention."""
+        return self.hook.matmul_op >= 0
+
+    @property
     def adopted(self):
         """How many nodes have been rewritten."""
         return self.hook.adopted
@@ -246,7 +255,7 @@ cdef class GraphHook:
         visit(<Tensor *>node, True, &self.hook)
 
     def matches_layout(self, uintptr_t custom_node, uintptr_t source, uintptr_t data, uintptr_t name):
-        """Whether a node from `ggml_custom_4d(F16, 2, 3, 4, 5, [source], callback, 7, user_data)` reads back."""
+        """Whether `ggml_custom_4d(F16, 2, 3, 4, 5, [source], callback, 7, user_data)` reads back."""
         cdef Tensor *node = <Tensor *>custom_node
         cdef CustomParams params = custom_params(node)
         return (

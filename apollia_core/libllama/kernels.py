@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from apollia_core.libllama import ggml
 from apollia_core.libllama.graph_hook import GraphHook
 from apollia_core.libllama.library import address_of, api, logger, start
 from apollia_core.libllama.model import Model
+
+_REPACKED = {2, 10, 12, 20, 39}  # on x86-64: Q4_0, Q2_K, Q4_K, IQ4_NL and MXFP4
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,18 @@ def install(params: Any, model: Model) -> Kernels:
     return Kernels(hook.name, hook)
 
 
+def replaces_repacking(path: Path) -> bool:
+    """Whether this model runs faster with its weights as stored, which is how our kernels read them.
+
+    llama.cpp copies some formats into a layout of its own at load, for all of a model or for none of it.
+    """
+    if _mismatch() or not new_hook(threads=1).multiplies or ggml.function("cpu_has_amx_int8")():
+        return False
+    tensors = ggml.tensor_types(path)
+    left_to_llama_cpp = {kind for name, kind in tensors.items() if "_exps" in name or kind != ggml.Q4_K}
+    return ggml.Q4_K in tensors.values() and not left_to_llama_cpp & _REPACKED
+
+
 @functools.cache
 def _mismatch() -> str | None:
     try:
@@ -74,11 +89,13 @@ def _sample_nodes(graph: ggml.Graph) -> list[int]:
     cells = (np.arange(80, dtype=np.int32) * 7 % 48).reshape(2, 40)
     keys = wave(np.float16, 2, 48, 64)
     attention = map(graph.tensor, (wave(np.float32, 2, 4, 3, 64), keys, keys[:, ::-1], mask, cells))
-    blocks = (wave(np.float32, 16, 2, 34) * 127).astype(np.int8).view(np.uint8)
-    blocks[..., :2] = (wave(np.float16, 16, 2, 1) / 127).view(np.uint8)
     return [
         graph.node("flash_attn_ext_rows", *attention, 0.25, 0.0, 0.0),
-        graph.node("mul_mat", graph.tensor(blocks.reshape(16, -1)), graph.tensor(wave(np.float32, 7, 64))),
+        *(
+            graph.node("mul_mat", graph.quantised(wave(np.float32, 16, 256), kind), inputs)
+            for kind in (ggml.Q8_0, ggml.Q4_K, ggml.Q5_K, ggml.Q6_K)
+            for inputs in (graph.tensor(wave(np.float32, columns, 256)) for columns in (1, 7))
+        ),
     ]
 
 

@@ -13,13 +13,16 @@ from apollia_core.libllama.library import api, captured_errors
 class Model:
     """Owns a `llama_model`. Close its contexts before it."""
 
-    def __init__(self, path: Path, *, gpu_layers: int | None = None, vocab_only: bool = False) -> None:
+    def __init__(
+        self, path: Path, *, gpu_layers: int | None = None, vocab_only: bool = False, repack: bool = True
+    ) -> None:
         self.path = path
         with captured_errors() as errors:
             self.on_gpu: bool = gpu_layers != 0 and api.llama_supports_gpu_offload()
             params = api.llama_model_default_params()
             params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
             params.vocab_only = vocab_only
+            params.use_extra_bufts = repack
             self.pointer = api.llama_model_load_from_file(os.fsencode(path), params)
         if not self.pointer:
             raise ModelLoadError(f"cannot load {path}: {errors[0] if errors else 'not a valid GGUF file'}")

@@ -5,7 +5,6 @@ cdef extern from "engine/kernels.h" nogil:
     enum:
         APOLLIA_HEAD_STEP
         APOLLIA_MAX_HEAD
-        APOLLIA_Q8_BLOCK
         APOLLIA_PANEL
         APOLLIA_SUM_BLOCK
 
@@ -20,12 +19,19 @@ cdef extern from "engine/kernels.h" nogil:
         size_t q_row, q_head, q_slice, k_cell, k_head, v_cell, v_head, mask_row, mask_slice
         float scale
 
+    ctypedef enum apollia_format:
+        APOLLIA_Q8_0
+        APOLLIA_Q4_K
+        APOLLIA_Q5_K
+        APOLLIA_Q6_K
+
     ctypedef struct apollia_matmul:
         const char *weights
         const char *input
         float *out
         int64_t depth, rows, columns
-        size_t input_column
+        size_t input_column, weight_row
+        apollia_format format
 
     ctypedef struct apollia_kernels:
         const char *name

@@ -24,12 +24,16 @@ typedef struct {
     float scale;
 } apollia_attention;
 
-/* out[column][row] = weights[row] . input[column], with Q8_0 weights. */
+/* Numbered as in GGUF files. */
+typedef enum { APOLLIA_Q8_0 = 8, APOLLIA_Q4_K = 12, APOLLIA_Q5_K = 13, APOLLIA_Q6_K = 14 } apollia_format;
+
+/* out[column][row] = weights[row] . input[column], with the weights' rows back to back. */
 typedef struct {
     const char *weights, *input;
     float *out;
     int64_t depth, rows, columns;
-    size_t input_column;
+    size_t input_column, weight_row;
+    apollia_format format;
 } apollia_matmul;
 
 /* Each of `threads` threads makes the same call with its own `thread`. The scratch memory is shared,

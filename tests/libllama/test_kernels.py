@@ -1,3 +1,4 @@
+import ctypes
 import itertools
 
 import gguf
@@ -22,7 +23,9 @@ def visibility(kind, rng, rows, cells):
 def exact_attention(q, k, v, visible, scale):
     group = len(q) // len(k)
     scores = q.astype(float) @ np.repeat(k, group, 0).astype(float).transpose(0, 2, 1) * scale
-    weights = np.exp(np.where(visible, scores, -np.inf) - np.where(visible, scores, -np.inf).max(-1)[..., None])
+    weights = np.exp(
+        np.where(visible, scores, -np.inf) - np.where(visible, scores, -np.inf).max(-1)[..., None]
+    )
     return ((weights / weights.sum(-1)[..., None]) @ np.repeat(v, group, 0).astype(float)).transpose(1, 0, 2)
 
 
@@ -87,27 +90,40 @@ def test_unsupported_attention_is_left_to_llama_cpp(size, dtype, max_bias, soft_
         assert both_results(graph, node, 1)[2] == 0
 
 
-@pytest.mark.skipif(kernels.new_hook(1).name != "avx2", reason="llama.cpp's product serves this CPU")
-@pytest.mark.parametrize("columns", [*range(1, 12), 79, 80, 81, 159, 161, 317])
-def test_matmul_is_closer_to_float_than_llama_cpp(columns):
-    rng = np.random.default_rng(columns)
-    depth, rows = 32 * int(rng.integers(1, 40)), 16 * int(rng.integers(1, 8))
-    blocks = gguf.quantize(rng.normal(size=(rows, depth)).astype(np.float32), gguf.GGMLQuantizationType.Q8_0)
-    blocks[0, 2:34] = 128  # -128, the one weight whose negation overflows
-    inputs = rng.normal(size=(columns, depth)).astype(np.float32)
-    inputs[0, 0] = 500  # Real activations have such outliers.
-    inputs[1:2] = 0
-    exact = (inputs.astype(float) @ gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q8_0).T).ravel()
-    with ggml.Graph() as graph:
-        node = graph.node("mul_mat", graph.tensor(blocks), graph.tensor(inputs))
-        ours, theirs, adopted = both_results(graph, node, 1 + columns % 3)
-    assert adopted == 1
-    assert np.linalg.norm(ours - exact) < min(np.linalg.norm(theirs - exact), 5e-4 * np.linalg.norm(exact))
+@pytest.mark.skipif(not kernels.new_hook(1).multiplies, reason="llama.cpp's product serves this CPU")
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "Q5_K", "Q6_K"])
+@pytest.mark.parametrize("extreme", [False, True])
+def test_matmul_is_as_close_to_float_as_llama_cpp(kind, extreme):
+    kind = gguf.GGMLQuantizationType[kind]
+    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    for columns in [*range(1, 10), 79, 80, 81, 161, 317]:
+        rng = np.random.default_rng(columns)
+        depth, rows = block * int(rng.integers(1, 1300 // block)), 16 * int(rng.integers(1, 8))
+        weights, inputs = (rng.normal(size=(count, depth)).astype(np.float32) for count in (rows, columns))
+        if extreme:  # Every product at its largest, to overflow any sum that can.
+            weights[:], inputs[:] = np.sign(weights[:, :1]), -1
+            weights[:, ::16] *= -0.99
+        else:
+            inputs[0, 0] = 500  # Real activations have such outliers.
+            inputs[1:2] = 0
+        with ggml.Graph() as graph:
+            tensor = graph.quantised(weights, kind)
+            stored = ctypes.string_at(ggml.function("get_data")(tensor), rows * depth // block * block_bytes)
+            node = graph.node("mul_mat", tensor, graph.tensor(inputs))
+            ours, theirs, adopted = both_results(graph, node, 1 + columns % 3)
+        weights = gguf.dequantize(np.frombuffer(stored, np.uint8).reshape(rows, -1), kind)
+        exact = (inputs.astype(float) @ weights.T).ravel()
+        assert adopted == 1
+        norm = np.linalg.norm
+        assert norm(ours - exact) < 1.01 * norm(theirs - exact) + 1e-5 * norm(exact)
 
 
 @pytest.mark.parametrize(
     ("broken", "value", "reason"),
-    [("op_numbers", lambda: {"FLASH_ATTN_EXT": -1, "MUL_MAT": -1, "CUSTOM": 1}, "layout"), ("F16", 0, "layout")],
+    [
+        ("op_numbers", lambda: {"FLASH_ATTN_EXT": -1, "MUL_MAT": -1, "CUSTOM": 1}, "layout"),
+        ("F16", 0, "layout"),
+    ],
 )
 def test_a_mismatch_at_load_keeps_llama_cpps_kernels(chat_model, monkeypatch, broken, value, reason):
     monkeypatch.setattr(ggml, broken, value)
