@@ -16,7 +16,7 @@ from apollia_core.engine.grammar import check_call
 from apollia_core.engine.lifetime import Lifetime
 from apollia_core.engine.loading import Settings
 from apollia_core.errors import BackendNotConfigured
-from apollia_core.toolcalls.parser import Event, ToolCallParser
+from apollia_core.toolcalls import Dialect, Event, ToolCallParser
 from apollia_core.types import (
     Finished,
     MalformedCall,
@@ -45,7 +45,7 @@ class Local:
         threads: int | None = None,
         gpu_layers: int | None = None,
         prefix_cache_dir: str | PathLike[str] | None = None,
-        dialect: str | None = None,
+        dialect: str | Dialect | None = None,
         optimisations: Optimisations = _ALL_OPTIMISATIONS,
         compute_lock: threading.Lock | None = None,
     ) -> None:

@@ -39,11 +39,10 @@ def _checksum(tokens: array[int], state: State) -> int:
 
 
 class DiskCache:
-    def __init__(self, folder: Path, context: Context, size_limit: int = SIZE_LIMIT) -> None:
+    def __init__(self, folder: Path, context: Context) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._folder = folder
         self._context = context
-        self._size_limit = size_limit
         self._prefix = xxhash.xxh3_128_hexdigest(context.state_identity().encode())
         self._writer = ThreadPoolExecutor(1, "apollia-disk-cache")
         self._writes: list[Future[None]] = []
@@ -80,7 +79,7 @@ class DiskCache:
         self._writes = [write for write in self._writes if not write.done()]
         # Asking for a share of new tokens keeps a growing conversation's writes linear in its length.
         is_new = len(tokens) - self._best(tokens)[0] >= max(WORTH_SAVING, len(tokens) // 4)
-        if is_new and len(self._writes) < 2 and self._context.state_size(sequence.id) < self._size_limit:
+        if is_new and len(self._writes) < 2 and self._context.state_size(sequence.id) < SIZE_LIMIT:
             name = f"{self._prefix}-{xxhash.xxh3_64_hexdigest(tokens.tobytes())}{_SUFFIX}"
             self._entries[self._folder / name] = tokens
             state = self._context.save_state(sequence.id)
@@ -112,8 +111,8 @@ class DiskCache:
                 file.write(_HEADER.pack(_MAGIC, len(tokens), _checksum(tokens, state)) + tokens.tobytes())
                 file.write(state.data)
                 file.flush()
-                with suppress(FileExistsError):
-                    os.link(file.name, path)
+                path.unlink(missing_ok=True)
+                os.link(file.name, path)
         except OSError as error:
             logger.warning("cannot write to the prefix cache in %s: %s", self._folder, error)
 
@@ -126,5 +125,5 @@ class DiskCache:
         total = incoming
         for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
             total += status.st_size
-            if total > self._size_limit:
+            if total > SIZE_LIMIT:
                 path.unlink(missing_ok=True)

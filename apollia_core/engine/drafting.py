@@ -30,7 +30,9 @@ class PassCost:
 
     def record(self, rows: int, seconds: float) -> None:
         if rows >= LARGE_PASS or not self.per_row:
-            self.per_row = _blend(self.per_row, max(seconds - self.fixed, seconds / 4) / max(rows, LARGE_PASS))
+            self.per_row = _blend(
+                self.per_row, max(seconds - self.fixed, seconds / 4) / max(rows, LARGE_PASS)
+            )
         if rows < LARGE_PASS:
             self.fixed = _blend(self.fixed, max(seconds - rows * self.per_row, seconds / 10))
 

@@ -65,5 +65,7 @@ class Engine:
                 logger.exception("a pass failed")
                 # Only llama.cpp's refusal of a batch is known to leave the queue sound.
                 is_contained = isinstance(error, BackendError)
-                scheduler.fail(partial(BackendError, f"inference failed: {error}"), waiting_too=not is_contained)
+                scheduler.fail(
+                    partial(BackendError, f"inference failed: {error}"), waiting_too=not is_contained
+                )
         scheduler.fail(closed_error, waiting_too=True)

@@ -45,7 +45,7 @@ class Job:
         """Add one token drawn from `logits`, and any that it forces."""
         self.sampler.penalise(logits)
         token = self.sampler.draw(logits)
-        # Checking one token is far cheaper than a mask, and a redraw leaves the allowed tokens' odds as they were.
+        # One check is far cheaper than a mask, and a redraw leaves the allowed tokens' odds as they were.
         if self.constraint and not self.constraint.allows(token):
             token = self.sampler.draw(logits, self.constraint.mask())
         self.sampler.record(token)

@@ -56,7 +56,7 @@ class PrefixTree:
 
     def available(self, tokens: array[int]) -> int:
         """The cells that eviction could offer while the cached start of `tokens` stays."""
-        pinned = {node: length for node, length in self._walk(self._root, tokens, 0)}
+        pinned = dict(self._walk(self._root, tokens, 0))
         pinned.update((node, len(node.tokens)) for sequence in self._active for node in sequence.path())
         tails = sum(sequence.length - sequence.published for sequence in self._active)
         return self._context.capacity - sum(pinned.values()) - tails
@@ -66,7 +66,9 @@ class PrefixTree:
         if not self._free_ids:
             # Ids run out before cells do: of the older half, give up the one that loses least.
             older = islice(self._idle, len(self._idle) // 2 + 1)
-            self.release(min(older, key=lambda s: sum(len(n.tokens) for n in s.path() if len(n.holders) == 1)))
+            self.release(
+                min(older, key=lambda s: sum(len(n.tokens) for n in s.path() if len(n.holders) == 1))
+            )
         sequence = Sequence(self._free_ids.pop(), self._root)
         self._active.add(sequence)
         self._follow(sequence, tokens)

@@ -46,11 +46,15 @@ class Context:
         params.n_threads = params.n_threads_batch = threads
         params.kv_unified = params.no_perf = True
         params.swa_full = False
-        self._kernels = kernels.install(params, model) if own_kernels else kernels.Kernels("llama.cpp (chosen)")
+        self._kernels = (
+            kernels.install(params, model) if own_kernels else kernels.Kernels("llama.cpp (chosen)")
+        )
         with captured_errors() as errors:
             self._pointer = api.llama_init_from_model(model.pointer, params)
         if not self._pointer:
-            raise ModelLoadError(f"cannot make a cache of {capacity} tokens for {model.path}: {' '.join(errors)}")
+            raise ModelLoadError(
+                f"cannot make a cache of {capacity} tokens for {model.path}: {' '.join(errors)}"
+            )
         self._memory = api.llama_get_memory(self._pointer)
         if not self._memory:
             self.close()
@@ -87,7 +91,9 @@ class Context:
 
     def load_state(self, sequence: int, state: State) -> bool:
         # Unlike loading from a file, this returns on a short state instead of aborting.
-        return bool(api.llama_state_seq_set_data(self._pointer, state.ctypes.data_as(_BYTES), state.size, sequence))
+        return bool(
+            api.llama_state_seq_set_data(self._pointer, state.ctypes.data_as(_BYTES), state.size, sequence)
+        )
 
     def state_identity(self) -> str:
         """Differs whenever a saved state might not mean the same to this context."""

@@ -28,6 +28,8 @@ def _log(level: int, text: bytes, _user_data: object) -> None:
     line = text.decode(errors="replace").strip()
     if level == _GGML_ERROR and hasattr(_captured, "errors"):
         _captured.errors.append(line)
+    if "n_ctx_seq" in line:  # It warns as though one sequence could fill the shared cache.
+        level = 0
     if line.strip("."):
         logger.log(_LEVELS.get(level, logging.DEBUG), "%s", line)
 
@@ -40,7 +42,7 @@ def start() -> None:
     api.llama_log_set(_log_callback, None)
     api.llama_backend_init()
     # A Python callback must not outlive the interpreter.
-    atexit.register(api.llama_log_set, ctypes.cast(None, api.llama_log_callback), None)
+    atexit.register(api.llama_log_set, ctypes.cast(0, api.llama_log_callback), None)
 
 
 @contextmanager

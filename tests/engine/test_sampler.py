@@ -20,7 +20,14 @@ def odds_by_sorting(logits, sampling):
 @pytest.mark.parametrize("portable", [False, True])
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"top_k": 5}, {"top_p": 0.6}, {"min_p": 0.2}, {"top_k": 30, "top_p": 0.8, "min_p": 0.02}, {"top_k": 10**6}],
+    [
+        {},
+        {"top_k": 5},
+        {"top_p": 0.6},
+        {"min_p": 0.2},
+        {"top_k": 30, "top_p": 0.8, "min_p": 0.02},
+        {"top_k": 10**6},
+    ],
 )
 def test_draws_follow_the_distribution_that_sorting_gives(settings, portable):
     logits = (np.random.default_rng(1).normal(size=SIZE) * 2).astype(np.float32)
