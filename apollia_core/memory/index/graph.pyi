@@ -1,0 +1,15 @@
+import numpy as np
+from numpy.typing import NDArray
+
+from apollia_core.memory.index.table import Table
+
+def layer_shapes(slots: int) -> list[tuple[int, int]]: ...
+
+class Graph:
+    table: Table
+    layers: list[NDArray[np.uint32]]
+    entry: int
+    nbytes: int
+    def __init__(self, table: Table) -> None: ...
+    def restore(self, layers: list[NDArray[np.uint32]], entry: int) -> None: ...
+    def grow(self, capacity: int) -> None: ...

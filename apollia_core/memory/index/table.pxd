@@ -1,0 +1,35 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from apollia_core.memory.index.codec cimport Codec
+from apollia_core.memory.index.native cimport Slot, VectorLayout, pthread_mutex_t, pthread_rwlock_t
+
+
+@cython.final
+cdef class Table:
+    cdef readonly Codec codec
+    cdef VectorLayout *layout
+    cdef readonly Py_ssize_t count  # Visible slots.
+    cdef readonly Py_ssize_t used  # No slot from here on has ever held a vector.
+    cdef readonly Py_ssize_t capacity
+    cdef readonly object records, rows
+    cdef readonly object hidden  # The slots that hold a vector but answer to no key.
+    cdef readonly bint unverified  # Rows are mapped from a file, and checked as they are read.
+    cdef bint damaged
+    cdef object visible_array, buckets_array
+    cdef uint64_t *visible
+    cdef Slot *buckets  # Keys to slots, by linear probing. The keys themselves are in the records.
+    cdef uint64_t bucket_count
+    cdef Slot first_vacant  # No slot before it is vacant.
+    cdef pthread_rwlock_t lock
+    cdef pthread_mutex_t turnstile
+
+    cdef void lock_shared(self) noexcept nogil
+    cdef void lock_exclusive(self) noexcept nogil
+    cdef void unlock(self) noexcept nogil
+    cdef Slot *bucket_of(self, uint64_t key) noexcept nogil
+    cdef void empty_bucket(self, Slot *bucket) noexcept nogil
+    cdef void find(self, const uint64_t *keys, Py_ssize_t count, Slot *slots) noexcept nogil
+    cdef void measure(self, const float *query, const Slot *slots, int count, float *out) noexcept nogil
+    cdef int raise_if_damaged(self) except -1
+    cdef int install(self, records, rows) except -1

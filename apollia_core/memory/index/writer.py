@@ -1,0 +1,99 @@
+"""The order of a write's steps, and the upkeep between them."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from apollia_core.memory.index.arguments import Floats, Keys
+from apollia_core.memory.index.graph import Graph
+from apollia_core.memory.index.linker import Linker
+
+MAX_SLOTS = 2**31 - 1
+SLOTS_PER_THREAD = 32  # Fewer are not worth handing to another thread.
+CENTRE_SAMPLE = 1024
+CENTRE_DRIFT = 0.02  # Codes are redone when the mean's squared offset is this share of the variance.
+
+
+class Writer:
+    """Changes one graph, a chunk at a time. The caller lets in one thread at a time."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._table = graph.table
+        self._linker = Linker(graph)
+        self._until_centre_check = 0
+
+    def add(self, keys: Keys, vectors: Floats, threads: int) -> None:
+        table = self._table
+        self.settle()
+        final_count = table.count + int(np.count_nonzero(table.slots_of(keys) == 0))
+        done = 0
+        while done < len(keys):
+            size = min(self._chunk_size(), len(keys) - done)
+            self._reserve(table.count + size, final_count)
+            try:
+                table.stage(keys[done : done + size], vectors[done : done + size])
+                self._share(self._linker.link, threads)
+                table.publish()
+            finally:
+                self._sweep(threads)
+            done += size
+            self._follow_centre(size)
+
+    def remove(self, keys: Keys, threads: int) -> None:
+        self.settle()
+        done = 0
+        while done < len(keys):
+            size = self._chunk_size()
+            self._table.withdraw(keys[done : done + size])
+            self._sweep(threads)
+            done += size
+
+    def settle(self) -> None:
+        """Check a mapped index in full, and finish a write that was interrupted."""
+        self._table.verify()
+        self._sweep(1)
+
+    def _chunk_size(self) -> int:
+        """A chunk is hidden from searches and takes room of its own, so it is a small share of the whole."""
+        return min(max(self._table.count // 16, 32), 2048)
+
+    def _reserve(self, count: int, final_count: int) -> None:
+        capacity = self._table.capacity
+        if count >= capacity:
+            needed = max(count, final_count) + 1
+            if needed > MAX_SLOTS:
+                raise ValueError(f"an index holds fewer than {MAX_SLOTS:,} vectors")
+            self.graph.grow(min(max(needed, capacity + capacity // 8), MAX_SLOTS))
+
+    def _sweep(self, threads: int) -> None:
+        if len(self._table.hidden):
+            self._linker.move_entry()
+            self._share(self._linker.unlink, threads)
+            self._table.wipe()
+
+    def _share(self, work: Callable[[NDArray[np.uint32]], None], threads: int) -> None:
+        slots = self._table.hidden
+        threads = min(threads, len(slots) // SLOTS_PER_THREAD)
+        if threads <= 1:
+            work(slots)
+        else:
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(work, np.array_split(slots, len(slots) // SLOTS_PER_THREAD)))
+
+    def _follow_centre(self, added: int) -> None:
+        """Keep the codes' centre near the data's mean, at a constant cost for each vector added."""
+        table = self._table
+        self._until_centre_check -= added
+        if self._until_centre_check > 0 or table.count < 256:
+            return
+        self._until_centre_check = table.count // 4
+        slots = table.visible_slots()
+        picked = np.random.default_rng(0).integers(len(slots), size=CENTRE_SAMPLE)
+        sample = table.vectors_at(slots[picked]).astype(np.float64)
+        mean = sample.mean(axis=0)
+        offset = mean - table.codec.centre[: len(mean)]
+        if np.square(offset).sum() > CENTRE_DRIFT * sample.var(axis=0).sum():
+            table.recentre(mean.astype(np.float32))
