@@ -262,5 +262,6 @@ cdef class GraphHook:
             node.type == F16 and node.ne == [2, 3, 4, 5] and node.nb == [2, 4, 12, 48]
             and node.op == self.hook.custom_op and node.src[0] == <Tensor *>source and node.src[1] == NULL
             and node.data == <char *>data and <char *>node.name == <char *>name
-            and <uintptr_t>params.function == self.callback and params.tasks == 7 and params.hook == &self.hook
+            and <uintptr_t>params.function == self.callback
+            and params.tasks == 7 and params.hook == &self.hook
         )

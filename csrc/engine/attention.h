@@ -3,8 +3,11 @@
  * Up to 64 query rows form a block. Their masks are reduced to the list of cells that any of them sees,
  * in order of first sight, which puts a shared prefix, and each sequence's own cells, in runs. Each tile
  * of that list is converted to float once, and then serves only the rows that see some of it, with all
- * their grouped heads. When there are too few (block, KV head) tasks to keep the threads even, each is
- * cut along the list, and the thread that finishes last merges the parts.
+ * their grouped heads.
+ *
+ * A task is a block and a span of KV heads. A cell's heads lie side by side in memory, so the span is as wide as
+ * the cache allows. When there are too few tasks to keep the threads even, each is cut along the list, and the
+ * thread that finishes last merges the parts.
  *
  * Needs lanes.h, `larger`, `any`, `widen` and `widen_transposed`. */
 #include <stdatomic.h>
@@ -14,6 +17,7 @@ enum {
     VECTORS = 4, /* with QUERIES, a register tile of 12 accumulators */
     QUERIES = 3,
     TILE = VECTORS * LANES,
+    TASK_QUERIES = 384, /* whose state stays in the L2 cache */
     MAX_PARTS = 8,
     FEW_TASKS_PER_THREAD = 4,
     MASKED = 0xFC00, /* -inf as f16 */
@@ -22,6 +26,7 @@ enum {
 /* A score may pass the running maximum by this many powers of two before the sums are rescaled. */
 #define HEADROOM 8.0f
 #define UNSEEN -1e30f
+#define WHOLE_TILE (uint32_t)(((uint64_t)1 << TILE) - 1)
 
 /* The online softmax of one query. */
 typedef struct {
@@ -31,8 +36,8 @@ typedef struct {
 } Running;
 
 typedef struct {
-    int64_t group, block_rows, blocks, tasks, parts;
-    size_t running, states; /* bytes for one query, and for one block's */
+    int64_t group, block_rows, blocks, span, queries, tasks, parts;
+    size_t running, states; /* bytes for one query, and for one task's */
     size_t counters, shared, per_thread;
 } Plan;
 
@@ -50,16 +55,20 @@ static Plan make_plan(const apollia_attention *a, int threads) {
     p.group = a->heads / a->kv_heads;
     p.blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
     p.block_rows = (rows + p.blocks - 1) / p.blocks;
-    p.tasks = p.blocks * a->kv_heads;
+    for (p.span = a->kv_heads;; p.span--) {
+        p.queries = p.span * p.block_rows * p.group;
+        p.tasks = p.blocks * a->kv_heads / p.span;
+        if (p.span == 1 || (a->kv_heads % p.span == 0 && p.queries <= TASK_QUERIES && p.tasks * MAX_PARTS >= threads)) break;
+    }
     p.parts = 1;
     if (p.tasks < FEW_TASKS_PER_THREAD * threads)
         while (p.parts < MAX_PARTS && p.tasks * p.parts % threads) p.parts++;
     p.running = sizeof(Running) + a->value_size * sizeof(float);
-    p.states = p.block_rows * p.group * p.running;
+    p.states = p.queries * p.running;
     p.counters = ROUND_UP(FEW_TASKS_PER_THREAD * threads * sizeof(atomic_int), 64);
     p.shared = p.counters + (p.parts > 1 ? p.tasks * p.parts * p.states : 0);
     p.per_thread = p.states + ROUND_UP(a->cell_count, 16) * (sizeof(uint64_t) + sizeof(int32_t)) +
-                   ((p.block_rows * p.group + TILE) * a->key_size + TILE * a->value_size) * sizeof(float);
+                   ((p.queries + TILE) * a->key_size + TILE * a->value_size) * sizeof(float);
     return p;
 }
 
@@ -71,7 +80,7 @@ static size_t attention_scratch(const apollia_attention *a, int threads) {
 static Workspace carve(const apollia_attention *a, const Plan *p, char *memory) {
     Workspace w = {.states = memory};
     w.queries = (float *)(memory + p->states);
-    w.keys = w.queries + p->block_rows * p->group * a->key_size;
+    w.keys = w.queries + p->queries * a->key_size;
     w.values = w.keys + TILE * a->key_size;
     w.seen_by = (uint64_t *)(w.values + TILE * a->value_size);
     w.list = (int32_t *)(w.seen_by + a->cell_count);
@@ -141,7 +150,7 @@ INLINE void read_tile(const int count, const Reader *readers, const Workspace *w
         Running *running = readers[i].running;
         floats scores[VECTORS];
         UNROLLED for (int j = 0; j < VECTORS; j++) scores[j] = load(weights[i] + j * LANES);
-        if (readers[i].visible != (uint32_t)(((uint64_t)1 << TILE) - 1)) {
+        if (readers[i].visible != WHOLE_TILE) {
             ints bit;
             UNROLLED for (int lane = 0; lane < LANES; lane++) bit[lane] = 1 << lane;
             UNROLLED for (int j = 0; j < VECTORS; j++)
@@ -178,66 +187,93 @@ INLINE void prefetch(const char *at, int64_t halves) {
     for (int64_t byte = 0; byte < 2 * halves; byte += 64) __builtin_prefetch(at + byte, 0, 2);
 }
 
-/* Converts one tile, padded with its last cell, and asks for the next: hardware prefetch cannot follow a list. */
-static void widen_tile(const apollia_attention *a, const Workspace *w, int64_t kv_head, int64_t start, int64_t end) {
-    const char *k = a->k + kv_head * a->k_head, *v = a->v + kv_head * a->v_head;
-    const int64_t key_size = a->key_size, value_size = a->value_size;
+/* The rows of a block and the first of a span's KV heads. Its queries are ordered by KV head, row and head. */
+typedef struct {
+    int64_t first_row, rows, first_kv_head;
+} Task;
+
+/* The cell and head that prefetching has reached, about a tile ahead: hardware cannot follow a list. */
+typedef struct {
+    int64_t at, head;
+} ReadAhead;
+
+/* Converts one head of a tile, padded with its last cell. */
+static void widen_tile(const apollia_attention *a, const Plan *p, const Workspace *w, const Task *task, int64_t head,
+                       int64_t start, int64_t end, ReadAhead *ahead) {
+    const char *k = a->k + task->first_kv_head * a->k_head, *v = a->v + task->first_kv_head * a->v_head;
+    const int64_t key_size = a->key_size, value_size = a->value_size, span = p->span;
+    const size_t k_cell = a->k_cell, v_cell = a->v_cell, k_head = a->k_head, v_head = a->v_head;
+    const int32_t *list = w->list;
+    float *wide = w->values, *wide_keys = w->keys;
+    ReadAhead next = *ahead;
     for (int lead = 0; lead < TILE; lead += LANES) {
         const uint16_t *keys[LANES];
-        for (int lane = 0; lane < LANES; lane++) {
-            int64_t at = start + lead + lane, cell = w->list[MIN(at, end - 1)], next = w->list[MIN(at + TILE, end - 1)];
-            prefetch(k + next * a->k_cell, key_size);
-            prefetch(v + next * a->v_cell, value_size);
-            keys[lane] = (const uint16_t *)(k + cell * a->k_cell);
-            const uint16_t *value = (const uint16_t *)(v + cell * a->v_cell);
-            float *wide = w->values + (lead + lane) * value_size;
-            for (int64_t d = 0; d < value_size; d += LANES) store(wide + d, widen(value + d));
+        for (int lane = 0; lane < LANES; lane++, wide += value_size) {
+            int64_t cell = list[MIN(start + lead + lane, end - 1)], later = list[MIN(next.at, end - 1)];
+            prefetch(k + later * k_cell + next.head * k_head, key_size);
+            prefetch(v + later * v_cell + next.head * v_head, value_size);
+            if (++next.head == span) next = (ReadAhead){next.at + 1, 0};
+            keys[lane] = (const uint16_t *)(k + cell * k_cell + head * k_head);
+            const uint16_t *value = (const uint16_t *)(v + cell * v_cell + head * v_head);
+            for (int64_t d = 0; d < value_size; d += APOLLIA_HEAD_STEP)
+                UNROLLED for (int i = 0; i < APOLLIA_HEAD_STEP; i += LANES) store(wide + d + i, widen(value + d + i));
         }
-        widen_transposed(keys, key_size, w->keys + lead, TILE);
+        widen_transposed(keys, key_size, wide_keys + lead, TILE);
     }
+    *ahead = next;
 }
 
-static void attend(const apollia_attention *a, const Plan *p, const Workspace *w, int64_t first, int64_t rows,
-                   int64_t kv_head, int64_t start, int64_t end, char *states) {
+INLINE void locate(const Plan *p, const Task *task, int64_t query, int64_t *row, int64_t *head) {
+    *row = task->first_row + query / p->group % task->rows;
+    *head = (task->first_kv_head + query / p->group / task->rows) * p->group + query % p->group;
+}
+
+static void attend(const apollia_attention *a, const Plan *p, const Workspace *w, const Task *task, int64_t start,
+                   int64_t end, char *states) {
     const float scale = a->scale * LOG2_E;
     memset(states, 0, p->states);
-    for (int64_t i = 0; i < rows * p->group; i++) {
-        int64_t row = first + i / p->group, head = kv_head * p->group + i % p->group;
+    for (int64_t i = 0, row, head; i < p->span * task->rows * p->group; i++) {
+        locate(p, task, i, &row, &head);
         const float *query = (const float *)(a->q + row / a->rows * a->q_slice + row % a->rows * a->q_row + head * a->q_head);
         for (int64_t d = 0; d < a->key_size; d += LANES) store(w->queries + i * a->key_size + d, load(query + d) * scale);
         ((Running *)(states + i * p->running))->top = UNSEEN;
     }
-    for (; start < end; start += TILE) {
+    for (ReadAhead ahead = {start + TILE, 0}; start < end; start += TILE) {
         int width = (int)MIN(TILE, end - start);
         uint64_t seen_by[TILE], some = 0, all = width == TILE ? ~(uint64_t)0 : 0;
+        uint32_t visible[BLOCK_ROWS];
         for (int c = 0; c < width; c++) {
             seen_by[c] = w->seen_by[w->list[start + c]];
             some |= seen_by[c];
             all &= seen_by[c];
         }
-        widen_tile(a, w, kv_head, start, end);
-        Reader readers[QUERIES];
-        int count = 0;
-        for (; some; some &= some - 1) {
-            int row = __builtin_ctzll(some);
-            uint32_t visible = 0;
-            if (all >> row & 1) visible = (uint32_t)(((uint64_t)1 << TILE) - 1);
-            else for (int c = 0; c < width; c++) visible |= (uint32_t)(seen_by[c] >> row & 1) << c;
-            for (int64_t i = row * p->group; i < (row + 1) * p->group; i++) {
-                readers[count++] = (Reader){w->queries + i * a->key_size, (Running *)(states + i * p->running), visible};
-                if (count == QUERIES) {
-                    read_tile_with(count, readers, w, a->key_size, a->value_size);
-                    count = 0;
+        for (uint64_t rows = some; rows; rows &= rows - 1) {
+            int row = __builtin_ctzll(rows);
+            visible[row] = all >> row & 1 ? WHOLE_TILE : 0;
+            if (!visible[row])
+                for (int c = 0; c < width; c++) visible[row] |= (uint32_t)(seen_by[c] >> row & 1) << c;
+        }
+        for (int64_t head = 0; head < p->span; head++) {
+            widen_tile(a, p, w, task, head, start, end, &ahead);
+            Reader readers[QUERIES];
+            int count = 0;
+            for (uint64_t rows = some; rows; rows &= rows - 1) {
+                int64_t row = __builtin_ctzll(rows), first = (head * task->rows + row) * p->group;
+                for (int64_t i = first; i < first + p->group; i++) {
+                    readers[count++] = (Reader){w->queries + i * a->key_size, (Running *)(states + i * p->running), visible[row]};
+                    if (count == QUERIES) {
+                        read_tile_with(count, readers, w, a->key_size, a->value_size);
+                        count = 0;
+                    }
                 }
             }
+            read_tile_with(count, readers, w, a->key_size, a->value_size);
         }
-        read_tile_with(count, readers, w, a->key_size, a->value_size);
     }
 }
 
-static void merge_parts(const apollia_attention *a, const Plan *p, int64_t first, int64_t rows, int64_t kv_head,
-                        const char *states) {
-    for (int64_t i = 0; i < rows * p->group; i++) {
+static void merge_parts(const apollia_attention *a, const Plan *p, const Task *task, const char *states) {
+    for (int64_t i = 0, row, head; i < p->span * task->rows * p->group; i++) {
         const Running *parts[MAX_PARTS];
         float shares[MAX_PARTS], top = UNSEEN, total = 0;
         for (int64_t s = 0; s < p->parts; s++) {
@@ -249,7 +285,8 @@ static void merge_parts(const apollia_attention *a, const Plan *p, int64_t first
             total += shares[s] * lane_sum(load(parts[s]->total));
         }
         float inverse = total > 0 ? 1 / total : 0;
-        float *out = a->out + ((first + i / p->group) * a->heads + kv_head * p->group + i % p->group) * a->value_size;
+        locate(p, task, i, &row, &head);
+        float *out = a->out + (row * a->heads + head) * a->value_size;
         for (int64_t d = 0; d < a->value_size; d += LANES) {
             floats sum = {0};
             for (int64_t s = 0; s < p->parts; s++) sum += shares[s] * load(parts[s]->values + d);
@@ -264,18 +301,18 @@ static void attention(const apollia_attention *a, int thread, int threads, char 
     atomic_int *parts_done = (atomic_int *)scratch;
     int64_t listed = -1;
     for (int64_t unit = thread; unit < p.tasks * p.parts; unit += threads) {
-        int64_t task = unit / p.parts, part = unit % p.parts, block = task / a->kv_heads, kv_head = task % a->kv_heads;
-        int64_t first = block * p.block_rows, rows = MIN(p.block_rows, a->slices * a->rows - first);
-        if (block != listed) list_cells(a, &w, first, rows);
-        listed = block;
+        int64_t index = unit / p.parts, part = unit % p.parts, first = index * p.span / a->kv_heads * p.block_rows;
+        const Task task = {first, MIN(p.block_rows, a->slices * a->rows - first), index * p.span % a->kv_heads};
+        if (first != listed) list_cells(a, &w, first, task.rows);
+        listed = first;
         int64_t tiles = (w.length + TILE - 1) / TILE;
         int64_t start = tiles * part / p.parts * TILE, end = MIN(tiles * (part + 1) / p.parts * TILE, w.length);
-        char *states = p.parts > 1 ? scratch + p.counters + task * p.parts * p.states : w.states;
-        attend(a, &p, &w, first, rows, kv_head, start, end, states + part * p.states);
+        char *states = p.parts > 1 ? scratch + p.counters + index * p.parts * p.states : w.states;
+        attend(a, &p, &w, &task, start, end, states + part * p.states);
         if (p.parts > 1) {
-            if (atomic_fetch_add(&parts_done[task], 1) + 1 < p.parts) continue;
-            atomic_store(&parts_done[task], 0);
+            if (atomic_fetch_add(&parts_done[index], 1) + 1 < p.parts) continue;
+            atomic_store(&parts_done[index], 0);
         }
-        merge_parts(a, &p, first, rows, kv_head, states);
+        merge_parts(a, &p, &task, states);
     }
 }
