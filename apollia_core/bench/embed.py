@@ -1,0 +1,87 @@
+"""Embedding WordNet glosses with all-MiniLM-L6-v2, against llama-cpp-python and ONNX Runtime."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
+
+import anyio
+import click
+import numpy as np
+
+from apollia_core import Runtime
+from apollia_core.bench.suite import OURS, Metric, Report, Sample
+from apollia_core.bench.vectors import Vectors, glosses, onnx_embedder
+from apollia_core.engine.threads import default_threads
+from apollia_core.models import resolve
+
+RATE = Metric("throughput", "texts/s", "higher")
+COSINE_LOSS = Metric("1 - lowest cosine")  # A cosine itself would round to 1.
+CASE = "all-MiniLM-L6-v2"
+LLAMA = "llama-cpp-python, defaults"
+ONNX = "ONNX Runtime fp32"
+
+OPTIONS = [click.Option(["--texts"], default=1500, help="How many glosses to embed.")]
+
+_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_CALLERS = 32
+
+Embed = Callable[[list[str]], Vectors]
+
+
+def run(report: Report, texts: int = 1500) -> None:
+    sample = glosses(min(texts, 300) if report.settings.quick else texts)
+    threads = report.settings.threads or default_threads()
+    with ExitStack() as stack:
+
+        def llama(quantisation: str, **options: Any) -> Embed:
+            from llama_cpp import Llama
+
+            path = str(resolve(f"{_MODEL}:{quantisation}"))
+            model = Llama(
+                path, embedding=True, n_threads=threads, n_threads_batch=threads, verbose=False, **options
+            )
+            stack.enter_context(closing(model))
+            return lambda texts: np.array(model.embed(texts, normalize=True), np.float32)
+
+        runtime = stack.enter_context(Runtime(embedding_model=_MODEL, threads=threads))
+        systems: dict[str, Embed] = {
+            OURS: lambda texts: anyio.run(runtime.llm.embed_many, texts),
+            f"{OURS}, {_CALLERS} callers of embed": lambda texts: anyio.run(_one_by_one, runtime, texts),
+            LLAMA: llama("F16"),
+        }
+        if report.settings.peers:
+            systems["llama-cpp-python, tuned"] = llama("Q8_0", n_batch=128, n_ubatch=128, flash_attn=True)
+            systems[ONNX] = onnx_embedder(threads)
+        reference = ONNX if report.settings.peers else LLAMA
+        report.note(f"{len(sample):,} glosses on {threads} threads; cosines are against {reference}.")
+        expected = systems[reference](sample)
+        for embed in systems.values():
+            embed(sample[:20])
+        report.interleave(
+            CASE, {name: partial(_measure, embed, sample, expected) for name, embed in systems.items()}
+        )
+
+
+def _measure(embed: Embed, texts: list[str], expected: Vectors) -> Sample:
+    start = time.perf_counter()
+    vectors = embed(texts)
+    elapsed = time.perf_counter() - start
+    return {RATE: len(texts) / elapsed, COSINE_LOSS: max(0.0, 1 - (vectors * expected).sum(axis=1).min())}
+
+
+async def _one_by_one(runtime: Runtime, texts: list[str]) -> Vectors:
+    vectors: list[list[float]] = [[] for _ in texts]
+    rows = iter(range(len(texts)))
+
+    async def caller() -> None:
+        for row in rows:
+            vectors[row] = await runtime.llm.embed(texts[row])
+
+    async with anyio.create_task_group() as tasks:
+        for _ in range(_CALLERS):
+            tasks.start_soon(caller)
+    return np.array(vectors, np.float32)
