@@ -11,6 +11,7 @@ import itertools
 import re
 import unicodedata
 
+_MAX_TERMS = 50_000  # FTS5 takes quadratic time to parse a query.
 _UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Burmese, Khmer
     "\u3005-\u3007\u3040-\u30ff\u31f0-\u31ff\uac00-\ud7af"  # Japanese syllables, Korean
@@ -42,7 +43,10 @@ def match_expression(query: str, *, any_word: bool) -> str:
             phrases += map(" ".join, itertools.pairwise(parts))  # Such a "word" may be a whole sentence.
         elif parts:
             phrases.append(" ".join(parts))
-    return (" OR " if any_word else " AND ").join(f'"{phrase}"' for phrase in dict.fromkeys(phrases))
+    phrases = list(dict.fromkeys(phrases))
+    if (count := sum(phrase.count(" ") + 1 for phrase in phrases)) > _MAX_TERMS:
+        raise ValueError(f"the query has {count:,} terms; the most is {_MAX_TERMS:,}")
+    return (" OR " if any_word else " AND ").join(f'"{phrase}"' for phrase in phrases)
 
 
 def _folded(text: str) -> str:

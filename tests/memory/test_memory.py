@@ -186,6 +186,7 @@ async def test_a_bad_import_changes_nothing(memory, data, message):
         (lambda memory: memory.remember("age", 36), "value must be a str"),
         (lambda memory: memory.search("x", mode="fuzzy"), "mode"),
         (lambda memory: memory.search("x", limit=-1), "limit"),
+        (lambda memory: memory.search("北" * 50_001), "50,001 terms"),
     ],
 )
 async def test_bad_arguments(memory, call, message):
