@@ -14,16 +14,18 @@ from typing import Any
 
 import click
 
+from apollia_core.bench.peers import llama_bench
 from apollia_core.bench.peers.example_server import ExampleServer
 from apollia_core.bench.peers.llama_class import LlamaClass
 from apollia_core.bench.peers.llama_server import LlamaServer
 from apollia_core.bench.peers.ollama import Ollama
 from apollia_core.bench.peers.versions import describe_version
 from apollia_core.bench.suite import OURS, Metric, Report, Skipped
-from apollia_core.bench.systems import Ours, Outcome, Setup, System
+from apollia_core.bench.systems import GENERATED, Ours, Outcome, Setup, System
 from apollia_core.errors import BackendError
 
 SAME_ANSWERS = Metric("same as ours")
+_MORE_WORK = 1.1
 
 
 def _program(name: str, variable: str, what: str) -> click.Option:
@@ -97,9 +99,10 @@ class PeerChoice:
         ]
         peers = [peer for peer in known if self.wants(report, peer.name)]
         peers += [LlamaServer(server, shlex.join(shlex.split(flags))) for flags in self.server_flags]
+        names = [llama_bench.NAME, *(peer.name for peer in known)]
         for pattern in self.patterns:
-            if not fnmatch.filter([peer.name for peer in known], pattern):
-                report.on_progress(f"'{pattern}' matches none of: {'; '.join(peer.name for peer in known)}")
+            if not fnmatch.filter(names, pattern):
+                report.on_progress(f"'{pattern}' matches none of: {'; '.join(names)}")
         for kind, program in ((LlamaServer, server), (Ollama, ollama)):
             if program and any(isinstance(peer, kind) for peer in peers):
                 report.note(describe_version(program))
@@ -157,6 +160,8 @@ def hold(
             outcome.sample[SAME_ANSWERS] = sum(
                 a == b for a, b in zip(ours.answers, outcome.answers, strict=True)
             )
+        if not outcome.abandoned and outcome.sample[GENERATED] > _MORE_WORK * ours.sample[GENERATED]:
+            report.note(f"{case}, {peer.name}: it wrote longer replies than ours, so its times flatter us")
         if outcome.sample:
             report.add(case, peer.name, outcome.sample)
 

@@ -62,7 +62,7 @@ def run(report: Report, depths: Sequence[int], tokens: int, **peer_options: Any)
                 if outcome := contest.attempt(report, peer.name, measure, peer, peer_setup, workload):
                     _record(report, case, peer, outcome)
         if ratio := report.ratio(case, RATE, llama_bench.NAME):
-            report.note(f"{case}: {OURS} decodes at {ratio:.3f}x the rate of {llama_bench.NAME}")
+            report.note(f"{case}: {OURS} decodes at {ratio:.2f}x the rate of {llama_bench.NAME}")
 
 
 def _bare_decode(report: Report, choice: contest.PeerChoice, setup: Setup, tokens: int) -> Sample:

@@ -58,7 +58,7 @@ def logbook(model: Path, tokens: int) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    """Moments on a clock that all processes share."""
+    """When the request left and its first and last text came, on a clock that all processes share."""
 
     start: float
     first: float
@@ -68,7 +68,7 @@ class Timing:
     @property
     def rate(self) -> float:
         """Tokens a second after the first."""
-        if self.usage.completion_tokens < _FEWEST_TOKENS:
+        if self.usage.completion_tokens < _FEWEST_TOKENS or self.last == self.first:
             raise Skipped(f"a reply of {self.usage.completion_tokens} tokens is too short to time")
         return (self.usage.completion_tokens - 1) / (self.last - self.first)
 
@@ -78,6 +78,6 @@ async def timed_reply(llm: LlmProxy, context: str, request: str, **options: Unpa
     stream = llm.stream([*messages, {"role": "user", "content": request}], **options)
     start = time.monotonic()
     arrivals = [time.monotonic() async for _ in stream]
-    end = time.monotonic()
+    arrivals = arrivals or [time.monotonic()]
     assert stream.response is not None
-    return Timing(start, arrivals[0] if arrivals else end, end, stream.response.usage)
+    return Timing(start, arrivals[0], arrivals[-1], stream.response.usage)

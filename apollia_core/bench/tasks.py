@@ -38,36 +38,36 @@ def _folded(value: Any) -> Any:
 
 # fmt: off
 _SHOP: list[tuple[Any, ...]] = [
-    ("The tent from order 48213 arrived with a snapped pole. Please give the customer 89.50 euros back on "
-     "the card she paid with.", "refund_order", "48213", 89.5, "EUR", "damaged"),
-    ("I'm moving next week, so could order 77102 go to 14 Alder Road in Leeds instead? The postcode there is "
-     "LS6 2QT.", "change_address", "77102", "14 Alder Road", "Leeds", "LS6 2QT"),
+    ("The tent from order W4821 arrived with a snapped pole. Please give the customer 89.50 euros back on "
+     "the card she paid with.", "refund_order", "W4821", 89.5, "EUR", "damaged"),
+    ("I'm moving next week, so could order W7710 go to 14 Alder Road in Leeds instead? The postcode there is "
+     "LS6 2QT.", "change_address", "W7710", "14 Alder Road", "Leeds", "LS6 2QT"),
     ("Do you have a green sleeping bag for under 120? It is a present, so show me the ones with the best "
      "reviews first.", "search_products", "sleeping bag", "green", 120, "rating"),
-    ("Can someone collect the two boxes I am sending back from order 30958? I'm only at home before noon on "
-     "March 12th.", "schedule_pickup", "30958", "2026-03-12", "morning", 2),
+    ("Can someone collect the two boxes I am sending back from order W3095? I'm only at home before noon on "
+     "March 12th.", "schedule_pickup", "W3095", "2026-03-12", "morning", 2),
     ("To say sorry for the wait, send nadia.k@example.com fifteen percent off any bike gear. It should last "
      "for 30 days.", "create_coupon", "nadia.k@example.com", 15, 30, "cycling"),
-    ("Order 66420 turned up nine days after we promised. He accepts $25 and would rather have it as a "
-     "voucher than as cash.", "refund_order", "66420", 25, "USD", "late", True),
-    ("Bonjour, merci de livrer la commande 51877 au 8 rue Pasteur, 69007 Lyon.",
-     "change_address", "51877", "8 rue Pasteur", "Lyon", "69007"),
+    ("Order W6642 turned up nine days after we promised. He accepts $25 and would rather have it as a "
+     "voucher than as cash.", "refund_order", "W6642", 25, "USD", "late", True),
+    ("Bonjour, merci de livrer la commande W5187 au 8 rue Pasteur, 69007 Lyon.",
+     "change_address", "W5187", "8 rue Pasteur", "Lyon", "69007"),
     ("My trip starts on Friday and I need a red helmet that you can ship today. Cheapest first please, and "
      "nothing above 65.", "search_products", "helmet", "red", 65, "price", True),
-    ("The boots in order 19364 don't fit. It's a single parcel, and the courier should come after dinner on "
-     "the 3rd of April.", "schedule_pickup", "19364", "2026-04-03", "evening", 1),
-    ("We sent gloves where order 82051 said gaiters. The customer in Bristol paid £34.99 and wants all of "
-     "it returned.", "refund_order", "82051", 34.99, "GBP", "wrong_item"),
+    ("The boots in order W1936 don't fit. It's a single parcel, and the courier should come after dinner on "
+     "the 3rd of April.", "schedule_pickup", "W1936", "2026-04-03", "evening", 1),
+    ("We sent gloves where order W8205 said gaiters. The customer in Bristol paid £34.99 and wants all of "
+     "it returned.", "refund_order", "W8205", 34.99, "GBP", "wrong_item"),
     ("Our photo contest has a winner! Give t.okafor@example.org 40% off anything in the shop, to be used "
      "within two weeks.", "create_coupon", "t.okafor@example.org", 40, 14, "all"),
     ("What came in most recently in the way of a blue rain jacket? My budget is 200 at the very most, and I "
      "don't mind waiting.", "search_products", "rain jacket", "blue", 200, "newest"),
     ("Oops, I typed my old flat at checkout. The right place is 220 Pine Street, Portland, 97204. This is "
-     "about order 40736.", "change_address", "40736", "220 Pine Street", "Portland", "97204"),
-    ("The club is returning everything from order 95580, five cartons in all. Any time after lunch on June "
-     "21 suits their office.", "schedule_pickup", "95580", "2026-06-21", "afternoon", 5),
-    ("Nothing is wrong with the stove, I just decided that I don't need it. Order 23719, and I was charged "
-     "57 euros for it.", "refund_order", "23719", 57, "EUR", "changed_mind"),
+     "about order W4073.", "change_address", "W4073", "220 Pine Street", "Portland", "97204"),
+    ("The club is returning everything from order W9558, five cartons in all. Any time after lunch on June "
+     "21 suits their office.", "schedule_pickup", "W9558", "2026-06-21", "afternoon", 5),
+    ("Nothing is wrong with the stove, I just decided that I don't need it. Order W2371, and I was charged "
+     "57 euros for it.", "refund_order", "W2371", 57, "EUR", "changed_mind"),
     ("The instructor at lena@example.net keeps sending students our way. Make her a 20 percent code for "
      "climbing kit, good for 90 days.", "create_coupon", "lena@example.net", 20, 90, "climbing"),
 ]

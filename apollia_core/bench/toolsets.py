@@ -33,7 +33,9 @@ _ENVIRONMENT = _one_of("production", "staging", "development")
 
 SHOP = Toolset(
     "You work at the support desk of an online shop that sells outdoor equipment. Act on each message from "
-    "a customer or a colleague with the tool that fits best. Write dates as YYYY-MM-DD; the year is 2026.",
+    "a customer or a colleague with the tool that fits best. Write dates as YYYY-MM-DD; the year is 2026. "
+    "An order number is a letter followed by four digits. Take every value from the message, and never guess "
+    "an amount. Store credit is only for customers who ask for it.",
     (
         _tool(
             "refund_order",
@@ -82,7 +84,9 @@ SHOP = Toolset(
 
 OPERATIONS = Toolset(
     "You assist the engineers who run a company's web services. Carry out each request from the team's chat "
-    "with the tool that fits best. Give durations in minutes, and keep names exactly as they were written.",
+    "with the tool that fits best. Give durations in minutes, and keep names exactly as they were written. "
+    "People often shorten production to prod. Every call is written to the audit log, so do what was asked "
+    "and nothing more.",
     (
         _tool(
             "scale_service",

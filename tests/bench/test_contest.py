@@ -11,7 +11,7 @@ from apollia_core.bench.peers.constraint import Markup, call_schema
 from apollia_core.bench.peers.llama_class import LlamaClass
 from apollia_core.bench.peers.llama_server import CONCURRENT_SWEEP, LlamaServer
 from apollia_core.bench.suite import OURS, Report, Settings, Skipped
-from apollia_core.bench.systems import Ours, Outcome, Setup
+from apollia_core.bench.systems import GENERATED, Ours, Outcome, Setup
 from apollia_core.bench.tasks import TASKS
 from apollia_core.engine.threads import default_threads
 from apollia_core.types import Stats, ToolCall
@@ -39,7 +39,10 @@ def test_a_sweep_repeats_only_the_best_of_each_phase_and_abandons_only_the_last(
             return Outcome({COLD: cold}, abandoned=True)
         answers = ["a", "b" if cold < 9 else "c"]
         return Outcome(
-            {COLD: cold, WARM: warm}, answers=answers, request_tokens=1100, stats=Stats(cache_tokens=4096)
+            {COLD: cold, WARM: warm, GENERATED: 100 + 5 * cold},
+            answers=answers,
+            request_tokens=1100,
+            stats=Stats(cache_tokens=4096),
         )
 
     report = Report("fleet", Settings(repeats=2))
@@ -50,6 +53,7 @@ def test_a_sweep_repeats_only_the_best_of_each_phase_and_abandons_only_the_last(
     assert runs == [*sweep, (OURS, None), ("quick start", None), ("quick later", None)]
     assert report.find("case", "slow", COLD).values == [5]
     assert any("slow: warm abandoned" in note for note in report.notes)
+    assert [note.split(":")[0] for note in report.notes if "longer replies" in note] == ["case, quick later"]
     assert report.skipped == {"absent": "not found"}
     assert report.find("case", "quick later", contest.SAME_ANSWERS).median == 1
 

@@ -29,22 +29,21 @@ _TOOLSETS = 2
 
 # The likeliest winners come first, so that --abandon saves the most.
 SERIAL_SWEEP = (
-    "-np 2 -fa off -ctk q8_0 pinned ngram-mod:3:8",
+    "-np 2 -fa off -ctk q8_0 pinned ngram-mod:6:3",
     "-np 2 -fa off -ctk q8_0 ngram-simple:3:4",
-    "-np 2 -fa off pinned ngram-simple:2:8",
+    "-np 2 -fa off pinned ngram-mod:4:4",
     "-np 2 -fa off -ctk q8_0",
     "-np 2 -fa on -ctk q8_0 -ctv q8_0 -cram 0 pinned",
     "",
 )
 CONCURRENT_SWEEP = (
-    "-np 2 -fa off -ctk q8_0 pinned ngram-mod:3:8",
-    "-np 2 -fa off -ctk q8_0 pinned ngram-simple:3:4",
-    "-np 2 -fa off -ctk q8_0 -cram 0 pinned",
-    "-np 4 -fa off -ctk q8_0 pinned ngram-mod:3:8",
+    "-np 2 -fa off -ctk q8_0 -cram 0 pinned ngram-mod:6:3",
     "-np 8 -fa off -ctk q8_0",
-    "-np 8 -fa off -ctk q8_0 ngram-mod:3:8",
-    "-np 4 -fa off -ctk q8_0 pinned",
+    "-np 4 -fa off -ctk q8_0 pinned ngram-mod:6:3",
     "-np 2 -fa off -ctk q8_0 ngram-simple:3:4",
+    "-np 2 -fa off -ctk q8_0 -cram 0 pinned",
+    "-np 4 -fa off -ctk q8_0 pinned",
+    "-np 8 -fa off -ctk q8_0 ngram-mod:6:3",
     "-np 2 -fa off -ctk q8_0",
     "-np 8 -fa off",
     "-np 8 -kvu",
