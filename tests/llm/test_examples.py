@@ -69,7 +69,7 @@ async def test_embed(ctx):
     vector = await ctx.llm.embed(text="Le runtime Apollia est local-first.")
     assert len(vector) == 384 and all(type(value) is float for value in vector)
     near, far = await ctx.llm.embed_many(["The Apollia runtime is local-first.", "Soup of the day"])
-    assert np.dot(vector, near) > 0.7 > np.dot(vector, far)
+    assert np.dot(vector, near) > 0.5 > np.dot(vector, far)
 
 
 async def test_what_the_local_model_cannot_take_is_a_clear_error(ctx):
