@@ -157,7 +157,7 @@ def _section(
 
 
 class _Arguments:
-    """One tool's arguments. llguidance reads JSON Schema itself only for JSON, so other notations are here."""
+    """One tool's arguments. llguidance turns a schema into JSON; the other notations are written here."""
 
     def __init__(self, rules: Rules, syntax: Syntax, schema: JsonSchema) -> None:
         self._rules, self._syntax, self._root = rules, syntax, schema

@@ -155,7 +155,7 @@ def _refuse(message: str) -> NoReturn:
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
-    concat = staticmethod(_join)  # type: ignore[assignment]
+    concat = staticmethod(_join)
 
     def __init__(self) -> None:
         super().__init__(

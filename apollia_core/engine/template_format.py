@@ -9,7 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from apollia_core.engine.template import ChatTemplate, ChatTemplateError
-from apollia_core.engine.tool_prompt import calls_as_text, calls_of, results_as_text, with_tool_prompt
+from apollia_core.engine.tool_prompt import (
+    calls_as_text,
+    calls_of,
+    descriptor,
+    results_as_text,
+    with_tool_prompt,
+)
 from apollia_core.toolcalls.dialects import DIALECTS, Dialect, find_dialect
 from apollia_core.toolcalls.parser import ToolCallParser
 from apollia_core.toolcalls.writing import write_calls, write_json
@@ -67,7 +73,7 @@ class ChatFormat:
         if thinking is not None:
             variables |= {"enable_thinking": thinking, "thinking": thinking}
         if tools and self.lists_tools:
-            variables["tools"] = [_descriptor(tool) for tool in tools]
+            variables["tools"] = [descriptor(tool) for tool in tools]
         elif tools:
             messages = with_tool_prompt(messages, tools, self.dialect.syntaxes[0])
         if not self.writes_parallel_calls:
@@ -116,7 +122,7 @@ class ChatFormat:
 def recognise(
     template: ChatTemplate, dialect: str | Dialect | None = None, markers: Collection[str] = ()
 ) -> ChatFormat:
-    """The format of `template`, given its vocabulary's `markers`. A `dialect` leaves only its variant to find."""
+    """`markers` are the vocabulary's. With a `dialect`, only its variant is left to find."""
     candidates = list(DIALECTS.values()) if dialect is None else [find_dialect(dialect)]
     system = {"role": "system", "content": "Probe rules."}
     chat = ChatFormat(template)
@@ -209,12 +215,6 @@ def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
         else:
             turns.append(message)
     return turns + waiting
-
-
-def _descriptor(tool: ToolSpec) -> dict[str, Any]:
-    parameters = {"type": "object", "properties": {}} | tool.input_schema
-    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
-    return {"type": "function", "function": function}
 
 
 def _system_as_user(messages: Sequence[Message]) -> list[Message]:

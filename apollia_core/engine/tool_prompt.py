@@ -6,39 +6,51 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from apollia_core.toolcalls.dialects import Syntax
+from apollia_core.toolcalls.dialects import DIALECTS, Syntax
 from apollia_core.toolcalls.writing import write_calls, write_json
 from apollia_core.types import Message, ToolCall, ToolSpec
 
+# The system prompt that SmolLM2 was trained on, from its model card (Hugging Face, Apache-2.0). Keep it to
+# the letter, trailing spaces included: with a paraphrase the model calls tools that do not fit the question.
+_INTRODUCTION = (
+    "You are an expert in composing functions. You are given a question and a set of possible functions. \n"
+    "Based on the question, you will need to make one or more function/tool calls to achieve the purpose. \n"
+    "If none of the functions can be used, point it out and refuse to answer. \n"
+    "If the given question lacks the parameters required by the function, also point it out.\n\n"
+    "You have access to the following tools:\n"
+)
+_LIST_FORMAT = (
+    "The output MUST strictly adhere to the following format, and NO other text MUST be included.\n"
+    "The example format is as follows. Please make sure the parameter type is correct. "
+    "If no function call is needed, please make the tool calls an empty list '[]'.\n"
+    '<tool_call>[\n{"name": "func_name1", "arguments": {"argument1": "value1", "argument2": "value2"}},\n'
+    "... (more tool calls as required)\n]</tool_call>"
+)
+# Shown one refusal, in its own words, the model is readier to decline when no tool fits.
+_DECLINING = (
+    {"role": "user", "content": "Why is that so?"},
+    {"role": "assistant", "content": "The query cannot be answered with the provided tools."},
+)
 _EXAMPLE = ToolCall("a1b2c3d4e", "func_name", {"argument1": "value1", "argument2": "value2"})
-_INSTRUCTIONS = """\
-You are an expert in composing functions. You are given a question and a set of possible functions.
-Make one function call for each thing that the question asks, in this format:
-{example}
-Leave out optional arguments that the question does not mention.
-If none of the functions fits the question, call none and answer in plain text.
-
-You have access to the following tools:
-"""
 _AFTER_RESULTS = "Answer my question in plain text, using this result."
 _AFTER_ERROR = "Correct the call, or tell me in plain text what went wrong."
 
 
 def with_tool_prompt(messages: Sequence[Message], tools: Sequence[ToolSpec], syntax: Syntax) -> list[Message]:
     """Put the tools in the system message. What all requests share comes first, to be cached."""
-    described = [
-        {"name": tool.name, "description": tool.description, "parameters": _compact(tool.input_schema)}
-        for tool in tools
-    ]
-    prompt = _INSTRUCTIONS.format(example=write_calls(syntax, [_EXAMPLE]))
-    prompt += f"<tools>{write_json(described)}</tools>"
+    prompt = f"{_INTRODUCTION}<tools>{write_json([descriptor(tool) for tool in tools])}</tools>\n\n"
+    is_list = syntax in DIALECTS["smollm2"].syntaxes
+    prompt += _LIST_FORMAT if is_list else f"Write a call in this format:\n{write_calls(syntax, [_EXAMPLE])}"
     if messages and messages[0]["role"] == "system":
-        return [{"role": "system", "content": f"{prompt}\n\n{messages[0]['content']}"}, *messages[1:]]
-    return [{"role": "system", "content": prompt}, *messages]
+        prompt, messages = f"{prompt}\n\n{messages[0]['content']}", messages[1:]
+    return [{"role": "system", "content": prompt}, *(_DECLINING if is_list else ()), *messages]
 
 
-def _compact(schema: Any) -> Any:
-    return schema
+def descriptor(tool: ToolSpec) -> dict[str, Any]:
+    """A tool in the shape that transformers hands to templates."""
+    parameters = {"type": "object", "properties": {}} | tool.input_schema
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
 
 
 def calls_of(message: Message) -> list[ToolCall]:
@@ -60,7 +72,7 @@ def calls_as_text(messages: Sequence[Message], syntax: Syntax) -> list[Message]:
 
 
 def results_as_text(messages: Sequence[Message]) -> list[Message]:
-    """Turn each run of results into a user turn. It absorbs the user's next, as roles may have to alternate."""
+    """Turn each run of results into a user turn, joined to the next: roles may have to alternate."""
     plain: list[Message] = []
     for is_input, group in itertools.groupby(messages, lambda message: message["role"] in ("tool", "user")):
         turns = list(group)

@@ -35,7 +35,7 @@ cdef inline int set_text(Event event, const byte* data, Py_ssize_t size, object 
 
 
 cdef inline bint is_abandoned(PyObject* events) noexcept:
-    """Whether `events` is a list of one Event that only its one holder can reach, so that both can be reused."""
+    """Whether `events` is a list of one Event, and nothing but its one holder can reach either."""
     return (
         events != <PyObject*>None and Py_REFCNT(events) == 1 and PyList_GET_SIZE(<object>events) == 1
         and Py_REFCNT(PyList_GET_ITEM(<object>events, 0)) == 1

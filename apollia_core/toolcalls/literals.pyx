@@ -16,8 +16,8 @@ from apollia_core.toolcalls.buffer cimport append, append_escaped, is_alphanumer
 from apollia_core.toolcalls.escapes cimport INCOMPLETE, INVALID, plain_until, unescape
 from apollia_core.toolcalls.states cimport PARTIAL, compare
 
-import json
 import re
+from json import dumps
 
 cdef enum:
     MAX_NUMBER_BYTES = 100_000
@@ -355,7 +355,7 @@ cdef class Scanner:
                 self._fail("expected a value")
                 return pos
             if self.json != NULL:
-                text = json.dumps(value).encode()
+                text = dumps(value).encode()
                 self._write(text)
         self._store(value)
         return pos

@@ -471,7 +471,9 @@ cdef class ToolCallParser:
             if first != (c'(' if slot == KEYWORDS else c'{'):
                 return self._fail("the arguments are not an object")
         if slot == KEYWORDS or slot == FIELDS:
-            self.scanner.begin(PYTHON_CALL if slot == KEYWORDS else BARE_KEYS, self.state.delimiter, &self.json)
+            self.scanner.begin(
+                PYTHON_CALL if slot == KEYWORDS else BARE_KEYS, self.state.delimiter, &self.json
+            )
         else:
             self.scanner.begin(STRICT_JSON, None, NULL)
         if slot == JSON:

@@ -40,7 +40,7 @@ def formats():
 
 
 def test_the_documented_families_are_the_recognised_ones(formats):
-    rows = re.findall(r"^\| `(\w+)` \|[^|]*\| (.*) \|$", DOCS.read_text(encoding="utf-8"), re.MULTILINE)
+    rows = re.findall(r"^\| `(\w+)` \| (.*) \|$", DOCS.read_text(encoding="utf-8"), re.MULTILINE)
     documented = {name: dialect for dialect, names in rows for name in names.split(", ") if name in formats}
     assert documented == {name: chat.dialect.name for name, chat in formats.items() if chat.is_recognised}
 
@@ -138,5 +138,5 @@ DOUBLING = "{% set n = namespace(v=START) %}{% for _ in range(60) %}{% set n.v =
     ],
 )
 def test_a_template_cannot_escape_or_run_away(source):
-    with pytest.raises(ChatTemplateError, match="unsafe|no loader|too long|too large|more than"):
+    with pytest.raises(ChatTemplateError, match=r"unsafe|no loader|too long|too large|more than"):
         ChatTemplate(source).render([])

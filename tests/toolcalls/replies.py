@@ -1,5 +1,6 @@
 """Parses output and gathers the events, checking on the way what must hold for any input."""
 
+import itertools
 import json
 from dataclasses import dataclass, field
 
@@ -19,7 +20,7 @@ def parse(dialect, output, tools=None, *, cuts=(), reasoning_open=False):
     data = output.encode() if isinstance(output, str) else output
     parser = ToolCallParser(dialect, tools, reasoning_open=reasoning_open)
     edges = [0, *sorted(cuts), len(data)]
-    events = [event for at, end in zip(edges, edges[1:], strict=False) for event in parser.feed(data[at:end])]
+    events = [event for at, end in itertools.pairwise(edges) for event in parser.feed(data[at:end])]
     reply, open_call, streamed = Reply(), None, ""
     for event in events + parser.close():
         if event.kind in ("text", "reasoning"):
