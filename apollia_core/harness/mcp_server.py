@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import urlsplit
 
 from apollia_core.errors import ApolliaError, BackendNotConfigured
-from apollia_core.harness.tools import Output, Tool, ToolError
+from apollia_core.harness.tools import Output, Tool, ToolError, in_thread
 from apollia_core.types import ToolSpec
 
 if TYPE_CHECKING:
@@ -105,9 +105,8 @@ class McpServer:
         await self.release()
 
     def hold(self) -> None:
-        """Start the server if need be, and keep it until a matching `release`."""
+        """Keep the server, once started, until a matching `release`."""
         with self._lock:
-            self._connection = self._connection or self._connect()
             self._holders += 1
 
     async def release(self) -> None:
@@ -121,7 +120,7 @@ class McpServer:
 
     async def tools(self) -> list[Tool]:
         """The tools on offer, under the server's own names."""
-        listed = {tool.name: tool for tool in await (await self._connected()).tools()}
+        listed = {tool.name: tool for tool in await (await self.start()).tools()}
         chosen = self.dangerous if isinstance(self.dangerous, Collection) else ()
         if unknown := {*(self.only or ()), *chosen} - listed.keys():
             raise ValueError(f"MCP server {self.name!r} has no tool {min(unknown)!r}; it has {list(listed)}")
@@ -140,29 +139,31 @@ class McpServer:
 
     async def _call(self, name: str, ctx: Ctx, arguments: dict[str, Any]) -> Output:
         try:
-            return await (await self._connected()).call(name, arguments)
+            return await (await self.start()).call(name, arguments)
         except ApolliaError as error:
             raise ToolError(str(error)) from None
 
-    async def _connected(self) -> Connection:
+    async def start(self) -> Connection:
         """The connection, made anew if the last one was lost. The call that lost it is never sent again."""
+        if (old := self._connection) is not None:
+            if not old.lost:
+                return old
+            await old.aclose()
+        connect = await in_thread(_import_connection)  # The SDK is slow to import.
         with self._lock:
-            if (connection := self._connection) is None:
+            if not self._holders:
                 raise ApolliaError(f"MCP server {self.name!r} is not open")
-        if not connection.lost:
-            return connection
-        await connection.aclose()
-        with self._lock:
-            if self._connection is connection:
-                self._connection = self._connect()
-            return self._connection or connection
+            if self._connection is None or self._connection is old:
+                self._connection = connect(self)
+            return self._connection
 
-    def _connect(self) -> Connection:
-        try:
-            from apollia_core.harness.mcp_connection import Connection
-        except ModuleNotFoundError as error:
-            raise BackendNotConfigured("MCP needs an extra: pip install 'apollia_core[mcp]'") from error
-        return Connection(self)
+
+def _import_connection() -> type[Connection]:
+    try:
+        from apollia_core.harness.mcp_connection import Connection
+    except ModuleNotFoundError as error:
+        raise BackendNotConfigured("MCP needs an extra: pip install 'apollia_core[mcp]'") from error
+    return Connection
 
 
 _TEXT, _LIST, _TABLE = "a string", "a list of strings", "an object of strings"

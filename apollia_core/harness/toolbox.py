@@ -131,9 +131,10 @@ class Toolbox:
 
     async def _with_servers(self, functions: dict[str, Tool], servers: list[McpServer]) -> dict[str, Tool]:
         for server in servers:  # All start now, so they start side by side.
-            if server not in self._held:
+            if server not in self._held and not self._ctx.closed:
                 server.hold()
                 self._held.add(server)
+                await server.start()
         served = [(server.name, tool) for server in servers for tool in await server.tools()]
         uses = Counter([*functions, *(_portable(tool.spec.name) for _, tool in served)])
         tools = dict(functions)

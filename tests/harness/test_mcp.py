@@ -1,3 +1,4 @@
+import importlib
 import json
 import socket
 import subprocess
@@ -129,6 +130,7 @@ async def test_cancelling_a_call_leaves_no_child(scripted):
 @one_loop
 @pytest.mark.parametrize("cancelled", [True, False])
 async def test_a_server_that_never_answers_is_ended(anyio_backend, cancelled):
+    importlib.import_module("mcp")  # So that the wait below is for the server.
     children = set(psutil.Process().children())
     mute = McpServer(
         sys.executable, ["-c", "import time; time.sleep(60)"], startup_timeout=60 if cancelled else 0.3
