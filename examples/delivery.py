@@ -11,6 +11,8 @@ from apollia_core import Runtime, react
 from apollia_core.harness.events import Event, Token, ToolCalled, ToolReturned
 from apollia_core.models import DEFAULT_CHAT_MODEL, resolve
 
+__all__ = ["get_delivery_status"]  # What `apollia-core chat --tools` takes from this file.
+
 SYSTEM = "You track parcels. Look the order up, then tell the customer where it is."
 CITIES = ["Lyon", "Nantes", "Lille", "Bordeaux", "Toulouse", "Rennes", "Dijon", "Grenoble"]
 DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday"]

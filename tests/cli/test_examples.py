@@ -1,0 +1,37 @@
+"""The examples, run as a user runs them, on the smallest model."""
+
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def example(chat_model, tmp_path):
+    def run(name, *arguments):
+        command = [sys.executable, EXAMPLES / name, *arguments, "--model", chat_model]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+def test_delivery(example):
+    status = runpy.run_path(EXAMPLES / "delivery.py")["get_delivery_status"]("B-204")
+    assert f"result: {status}" in example("delivery.py", "B-204")
+
+
+@pytest.mark.skipif(not shutil.which("npx"), reason="the filesystem server needs Node.js")
+def test_mcp_files(example):
+    assert "  read_text_file {'path': " in example("mcp_files.py")
+
+
+def test_notebook(example):
+    assert example("notebook.py", "My locker is number 48.") == "Noted.\n"
+    assert "48" in example("notebook.py", "What is the number of my locker?")
