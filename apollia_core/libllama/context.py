@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 import threading
 import time
+from array import array
 from typing import TypeAlias
 
 import llama_cpp
@@ -12,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from apollia_core.errors import BackendError, ModelLoadError
-from apollia_core.libllama import kernels
+from apollia_core.libllama import ggml, kernels
 from apollia_core.libllama.batch import Batch
+from apollia_core.libllama.graph_hook import GraphHook
 from apollia_core.libllama.library import address_of, api, captured_errors
 from apollia_core.libllama.model import Model
 
@@ -60,6 +63,16 @@ class Context:
             self.close()
             raise ModelLoadError(f"{model.path} cannot generate text; pass it as embedding_model")
         self.batch = Batch(self._pointer, self.batch_size, self.max_outputs, address_of)
+        if self._kernels.hook and model.can_rewind and sys.platform == "linux":
+            self._release_empty_cache(self._kernels.hook)
+
+    def _release_empty_cache(self, hook: GraphHook) -> None:
+        """llama.cpp zeroes the whole cache, which makes all of it resident. One pass shows where it is."""
+        self.batch.add(array("i", [0]), position=0, sequence=0, outputs=1)
+        self.decode()
+        self.remove(0)
+        if hook.key_buffer:
+            ggml.release_pages(hook.key_buffer)
 
     @property
     def kernels(self) -> str:

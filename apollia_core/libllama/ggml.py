@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import mmap
 import os
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
@@ -38,6 +39,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "free": (None, c_void_p),
     "op_name": (c_char_p, c_int),
     "backend_dev_count": (c_size_t,),
+    "backend_buffer_get_base": (c_size_t, c_void_p),
+    "backend_buffer_get_size": (c_size_t, c_void_p),
     "new_tensor_4d": (c_void_p, c_void_p, *_SHAPE),
     "custom_4d": (c_void_p, c_void_p, *_SHAPE, c_void_p, c_int, c_void_p, c_int, c_void_p),
     "cpu_has_amx_int8": (c_int,),
@@ -77,6 +80,14 @@ def tensor_types(path: Path) -> dict[str, int]:
     types = {name(header, i).decode(errors="replace"): kind(header, i) for i in range(count)}
     function("gguf_free")(header)
     return types
+
+
+def release_pages(buffer: int) -> None:
+    """Give a CPU buffer's pages back to Linux. They read as zeros, and return as they are written."""
+    base, page = function("backend_buffer_get_base")(buffer), mmap.PAGESIZE
+    start, end = -(-base // page) * page, (base + function("backend_buffer_get_size")(buffer)) // page * page
+    if end > start:
+        ctypes.CDLL(None).madvise(c_void_p(start), c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 class Graph:

@@ -82,6 +82,7 @@ cdef struct Hook:
     int attention_op, matmul_op, custom_op, threads
     Scratch attention, matmul
     size_t adopted
+    void *key_buffer
 
 
 cdef bint reserve(Scratch *scratch, size_t size) noexcept nogil:
@@ -205,6 +206,7 @@ cdef c_bool visit(Tensor *node, c_bool _ask, void *user_data) noexcept nogil:
         a = attention_of(node, 0)
         if reserve(&hook.attention, hook.kernels.attention_scratch(&a, hook.threads)):
             adopt(hook, node, run_attention)
+            hook.key_buffer = node.src[1].buffer
     elif node.op == hook.matmul_op and supports_matmul(node) and is_on_host(hook, node):
         m = matmul_of(node)
         if reserve(&hook.matmul, hook.kernels.matmul_scratch(&m, hook.threads)):
@@ -242,6 +244,11 @@ cdef class GraphHook:
     def adopted(self):
         """How many nodes have been rewritten."""
         return self.hook.adopted
+
+    @property
+    def key_buffer(self):
+        """The ggml buffer that held the keys of the last attention node taken, or 0."""
+        return <uintptr_t>self.hook.key_buffer
 
     @property
     def callback(self):

@@ -1,7 +1,9 @@
 import functools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
+import psutil
 import pytest
 
 from apollia_core import Optimisations, Runtime, image_from_bytes
@@ -90,3 +92,10 @@ async def test_what_the_model_cannot_take_is_a_clear_error(runtime):
         await runtime.llm.complete(ask("word " * 3000))
     with pytest.raises(UnsupportedContent, match="text only"):
         await runtime.llm.complete(ask([image_from_bytes(b"\x89PNG\r\n\x1a\n" + bytes(30), "image/png")]))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked to take pages back")
+def test_an_empty_cache_holds_no_memory(chat_model):
+    before = psutil.Process().memory_info().rss
+    with Runtime(chat_model, cache_tokens=32_768, gpu_layers=0):  # 720 MiB when full
+        assert psutil.Process().memory_info().rss - before < 400 << 20
