@@ -1,5 +1,3 @@
-import pytest
-
 from apollia_core.bench import index
 from apollia_core.bench.suite import OURS, Report, Settings
 
@@ -34,6 +32,7 @@ def test_a_filter_is_no_slower_than_a_scan_of_its_matches(benchmark):
 
 def test_churn_costs_neither_recall_nor_room(benchmark):
     report = measure(benchmark, "churn")
-    churned, fresh = (report.find("after churn", name, index.RECALL).median for name in (OURS, index.FRESH))
-    assert churned == pytest.approx(fresh, abs=0.01)
+    for case in ("after churn", f"after churn, ef {index.NARROW_EF}"):
+        churned, fresh = (report.find(case, name, index.RECALL).median for name in (OURS, index.FRESH))
+        assert churned >= fresh - 0.01
     assert report.ratio("after churn", index.MEMORY, index.FRESH) >= 1 / 1.2

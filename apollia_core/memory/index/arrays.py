@@ -20,5 +20,5 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
 def grown(array: NDArray[Any], rows: int) -> NDArray[Any]:
     """A writable copy, with zeros after the old rows."""
     larger = aligned_zeros((rows, *array.shape[1:]), array.dtype)
-    larger[: len(array)] = array
+    larger[: len(array)] = array[:rows]
     return larger

@@ -108,8 +108,8 @@ cdef inline int admit(Graph graph, Walk *walk, const Slot *slots, int count, int
             continue
         walk.size += 1
         cursor = min(cursor, place)
-        # The likely next steps get their links fetched. Slot 0 stands in for the rest, to spare a branch.
-        likely = slots[i] & -<Slot>(place <= cursor + 1)
+        # The likely next step gets its links fetched. Slot 0 stands in for the rest, to spare a branch.
+        likely = slots[i] & -<Slot>(place == cursor)
         prefetch_bytes(links_of(graph, likely, 0), BASE_DEGREE * sizeof(Slot))
     narrow(walk, graph.table.layout)
     return cursor

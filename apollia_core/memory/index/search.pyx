@@ -3,7 +3,7 @@
 # distutils: extra_compile_args = -O3
 """Answering queries: a walk or a scan of the codes proposes candidates, and their rows rank them."""
 
-from libc.math cimport INFINITY, log10f, logf
+from libc.math cimport INFINITY, log10f, logf, sqrtf
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport free
 from libc.string cimport memset
@@ -28,6 +28,7 @@ cdef object KEY = dtype("uint64"), DISTANCE = dtype("float32")
 
 cdef enum:
     BATCH = 16
+    ANCHOR = 10  # Fewer neighbours say too little about how crowded the query's surroundings are.
     SMALL = 2048  # So few matches are always scanned.
     FEW = 128  # So few candidates are ranked without a look at their codes.
     SCANNED_PER_STEP = 64  # A scan passes this many codes in the time of a walk's step.
@@ -143,14 +144,42 @@ cdef void bring_forward(Candidate *bounds, Py_ssize_t count, Best *best) noexcep
             front += 1
 
 
-cdef bint travel(Graph graph, Walk *walk, const Matches *matches, Best *best, bint exact) noexcept nogil:
+cdef void descend(Graph graph, Walk *walk, bint exact, int beam) noexcept nogil:
+    cdef int layer
+    for layer in range(graph.begin(walk, exact), 0, -1):
+        graph.explore(walk, layer, beam)
+
+
+cdef bint travel(Graph graph, Walk *walk, const Matches *matches, Best *best) noexcept nogil:
     """Walk the graph and rank the matches that it finds. Returns whether they were enough."""
-    cdef int i, layer, count = 0
-    cdef int beam = 1 + walk.most // 256  # Upper layers are searched greedily only by the narrowest walks.
+    # Only the narrowest walks come down the upper layers greedily.
+    descend(graph, walk, not codes_suit(graph), 1 + walk.most // 256 + walk.least // 20)
+    if not finish(graph, walk, matches, best):
+        return False
+    if walk.size > walk.most // 2:  # So many, all equally far: perhaps this is the wrong cluster.
+        descend(graph, walk, walk.exact, walk.most)
+        if has_better_start(graph.table, walk, best):
+            return finish(graph, walk, matches, best)
+    return True
+
+
+cdef bint has_better_start(Table table, Walk *walk, const Best *best) noexcept nogil:
+    cdef Slot start = walk.pool[0].slot & ~EXPANDED if walk.size else 0
+    cdef float distance
+    cdef Py_ssize_t i
+    for i in range(best.size):
+        if best.heap[i].slot == start:
+            return False
+    table.measure(walk.probe.values, &start, 1, &distance)
+    return distance < reach(best)
+
+
+cdef bint finish(Graph graph, Walk *walk, const Matches *matches, Best *best) noexcept nogil:
+    """The walk's bottom layer, and the ranking."""
+    cdef int i, count = 0
     cdef Slot slot
-    cdef float doubt = 0 if exact else WALK_DOUBT * walk.probe.noise
-    for layer in range(graph.begin(walk, exact), -1, -1):
-        graph.explore(walk, layer, beam if layer else walk.most)
+    cdef float doubt = 0 if walk.exact else WALK_DOUBT * walk.probe.noise
+    graph.explore(walk, 0, walk.most)
     for i in range(walk.size):
         slot = walk.pool[i].slot & ~EXPANDED
         walk.pool[count] = Candidate(
@@ -161,7 +190,8 @@ cdef bint travel(Graph graph, Walk *walk, const Matches *matches, Best *best, bi
         return False
     rank(graph.table, &walk.probe, walk.pool, count, best)
     if graph.was_misled(walk, best.heap[0]):
-        return travel(graph, walk, matches, best, True)
+        descend(graph, walk, True, walk.least)
+        return finish(graph, walk, matches, best)
     return True
 
 
@@ -182,32 +212,40 @@ cdef int match_keys(Table table, const uint64_t *keys, Py_ssize_t count, Matches
     return 0
 
 
-cdef bint plan(Walk *walk, Py_ssize_t k, double ef, Py_ssize_t matches, Py_ssize_t total) noexcept nogil:
+cdef bint plan(Walk *walk, Table table, Py_ssize_t k, double ef, Py_ssize_t matches) noexcept nogil:
     """Set the walk's limits. Returns false if a scan is cheaper.
 
     The walk stops by distance, not after `ef` candidates, so easy queries end early and hard ones go
     on. The factors were tuned on sentence embeddings, where the pool then holds about `ef`.
     """
-    cdef double dilution = <double>total / matches
-    cdef double anchor = max(k, 10)
-    ef = max(ef or anchor * 0.7 * log10f(total), anchor)
+    cdef double dilution = <double>table.count / matches
+    cdef double anchor = max(k, <Py_ssize_t>ANCHOR)
+    cdef double least
+    if ef:
+        ef = max(ef, anchor)
+        least = anchor + 0.15 * (ef - anchor)
+    else:  # The default has a high floor, for data on which every query is equally hard.
+        ef, least = 2.5 * anchor, anchor * max(4.0, 0.9 * log10f(table.count))
     walk.most = 0
     if matches <= SMALL or matches <= SCANNED_PER_STEP * ef * dilution:
         return False
     walk.anchor = <int>(anchor * dilution)
-    walk.least = <int>((anchor + 0.15 * (ef - anchor)) * dilution)
+    walk.least = <int>(least * dilution)
     walk.most = <int>(12 * ef * dilution)
-    walk.slack = 0.09 * logf(ef / anchor)
+    # Shorter codes are noisier, and need a wider margin.
+    walk.slack = 0.09 * logf(ef / anchor) * sqrtf(max(1.0, 384.0 / table.layout.code_dim))
     walk.extra_slack = 2 * walk.slack / walk.most
     return True
 
 
-cdef void report(Table table, Best *best, uint64_t *keys, float *distances) noexcept nogil:
+cdef void report(Table table, Best *best, Py_ssize_t k, uint64_t *keys, float *distances) noexcept nogil:
     cdef Candidate farthest
     while best.size:
         farthest = best.heap[0]
         best.size -= 1
         sink(best, best.heap[best.size])
+        if best.size >= k:
+            continue
         keys[best.size] = record_at(table.layout, farthest.slot).key
         if table.codec.cosine:
             farthest.distance = min(farthest.distance / 2, <float>2)
@@ -239,18 +277,18 @@ def nearest(Graph graph not None, queries, double wanted, double ef, allow):
                 match_keys(table, allowed, allowed_count, &matches)
             else:
                 matches.bits, matches.count = table.visible, table.count
-            best.limit = min(k, matches.count)
-            if best.limit:
+            best.limit = min(max(k, <Py_ssize_t>ANCHOR), matches.count)
+            if best.limit and k:
                 best.heap = <Candidate *>allocate(best.limit * sizeof(Candidate))
-                walking = plan(&walk, k, ef, matches.count, table.count)
+                walking = plan(&walk, table, k, ef, matches.count)
                 graph.open_walk(&walk)
                 for i in range(count):
                     table.codec.load(&walk.probe, vectors + i * table.codec.dim)
                     if matches.count > FEW:
                         table.codec.code_query(&walk.probe)
-                    if not (walking and travel(graph, &walk, &matches, &best, not codes_suit(graph))):
+                    if not (walking and travel(graph, &walk, &matches, &best)):
                         scan(table, &walk.probe, &matches, &best)
-                    report(table, &best, key_rows + i * k, distance_rows + i * k)
+                    report(table, &best, k, key_rows + i * k, distance_rows + i * k)
         finally:
             table.unlock()
             graph.close_walk(&walk)

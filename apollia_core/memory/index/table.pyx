@@ -143,7 +143,7 @@ cdef class Table:
 
     cdef int install(self, records, rows) except -1:
         """Switch to these arrays, in which every slot that holds a vector is visible."""
-        cdef Py_ssize_t capacity = len(records)
+        cdef Py_ssize_t count = 0, capacity = len(records)
         visible = np.zeros(capacity // 64 + 1, np.uint64)
         buckets = np.zeros(2 * capacity, np.uint32)
         pointers = records, rows, visible, buckets
@@ -156,14 +156,15 @@ cdef class Table:
             self.lock_exclusive()
             self.layout.records, self.layout.rows = <unsigned char *>memory[0], <unsigned char *>memory[1]
             self.visible, self.buckets = <uint64_t *>memory[2], <Slot *>memory[3]
-            self.capacity, self.bucket_count, self.count = capacity, 2 * capacity, 0
+            self.capacity, self.bucket_count = capacity, 2 * capacity
             for slot in range(1, self.used):
                 if record_at(self.layout, slot).step != 0:
                     bucket = self.bucket_of(record_at(self.layout, slot).key)
                     self.damaged |= bucket[0] != 0
                     bucket[0] = slot
                     set_shared_bit(self.visible, slot)
-                    self.count += 1
+                    count += 1
+            self.count = count  # In one step, since it is read with no lock.
             self.unlock()
         self.records, self.rows, self.visible_array, self.buckets_array = pointers
         return 0

@@ -135,6 +135,18 @@ def test_searches_beside_writes_see_every_key_once():
         assert np.mean(future.result()) >= 0.99
 
 
+def test_the_length_never_dips_while_the_index_grows():
+    vectors = embeddings(6000, 8)
+    index, lengths = index_of(vectors[:2000]), []
+    batches = np.split(np.arange(2000, 6000), 8)
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(lambda: [index.add(keys, vectors[keys]) for keys in batches])
+        while not writing.done():
+            lengths.append(len(index))
+    assert lengths == sorted(lengths)
+    assert len(index) == 6000
+
+
 def test_an_interrupted_add_leaves_a_sound_index(tmp_path, monkeypatch):
     vectors = embeddings(4000)
     index = index_of(vectors[:3500])
