@@ -75,7 +75,9 @@ def _case_table(report: Report, results: Sequence[Result], metrics: Sequence[Met
 
 
 def _table(title: str, *headings: str) -> Table:
-    table = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD)
+    table = Table(
+        title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, min_width=len(title)
+    )
     for heading in headings:
         table.add_column(heading, overflow="fold")
     return table

@@ -1,1 +1,1 @@
-"""The other ways to run the same GGUF file, each behind a `Backend`."""
+"""The other libraries and servers that the suites measure."""
