@@ -16,6 +16,7 @@ from typing import Any
 
 from apollia_core.engine.template import ChatTemplate, ChatTemplateError, weight
 from apollia_core.engine.template_format import ChatFormat, recognise
+from apollia_core.engine.tool_prompt import ANSWER_LEAD
 from apollia_core.errors import ContextOverflow, ModelLoadError, UnsupportedContent
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
@@ -109,7 +110,10 @@ class PromptBuilder:
         except RecursionError:
             raise ValueError("a message or a tool's schema is nested too deeply") from None
         text = chat.render(messages, [ToolSpec(*tool) for tool in tools], request.thinking)
-        tokens = self._tokenize(text)
+        if text.endswith(ANSWER_LEAD):  # Its two line breaks are two tokens once a word follows them.
+            tokens = self._tokenize(text[:-1]) + self._vocabulary.tokenize_continuation(text[-1])
+        else:
+            tokens = self._tokenize(text)
         if len(tokens) >= self._context_length:
             raise self._overflow(len(tokens))
         if not tokens:

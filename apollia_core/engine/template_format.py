@@ -14,6 +14,7 @@ from apollia_core.engine.tool_prompt import (
     calls_of,
     descriptor,
     results_as_text,
+    with_answer_leads,
     with_tool_prompt,
 )
 from apollia_core.toolcalls.dialects import DIALECTS, Dialect, find_dialect
@@ -65,6 +66,8 @@ class ChatFormat:
     writes_results: bool = True
     has_system_role: bool = True
     wants_json_text: bool = False  # for a call's arguments, in place of a mapping
+    # SmolLM2 was never trained on results. Unless its answer is begun for it, it repeats the call forever.
+    leads_answers: bool = False
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[ToolSpec] = (), thinking: bool | None = None
@@ -80,11 +83,14 @@ class ChatFormat:
             messages = _one_call_a_turn(messages)
         if not self.writes_calls:
             messages = calls_as_text(messages, self.dialect.syntaxes[0])
+        lead = ""
+        if self.leads_answers:
+            messages, lead = with_answer_leads(messages)
         if not self.writes_results:
             messages = results_as_text(messages)
         if not self.has_system_role:
             messages = _system_as_user(messages)
-        return self.template.render(self._shaped(messages), **variables)
+        return self.template.render(self._shaped(messages), **variables) + lead
 
     def _shaped(self, messages: Sequence[Message]) -> list[Message]:
         """Messages under the keys that templates read."""
@@ -125,7 +131,8 @@ def recognise(
     """`markers` are the vocabulary's. With a `dialect`, only its variant is left to find."""
     candidates = list(DIALECTS.values()) if dialect is None else [find_dialect(dialect)]
     system = {"role": "system", "content": "Probe rules."}
-    chat = ChatFormat(template)
+    is_smollm2 = "named SmolLM," in template.source and "tools" not in template.source
+    chat = ChatFormat(template, leads_answers=is_smollm2)
     chat = replace(
         chat,
         has_system_role=system["content"] in _try(chat, [system, _QUESTION], ()),

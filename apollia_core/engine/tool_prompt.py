@@ -26,13 +26,9 @@ _LIST_FORMAT = (
     '<tool_call>[\n{"name": "func_name1", "arguments": {"argument1": "value1", "argument2": "value2"}},\n'
     "... (more tool calls as required)\n]</tool_call>"
 )
-# Shown one refusal, in its own words, the model is readier to decline when no tool fits.
-_DECLINING = (
-    {"role": "user", "content": "Why is that so?"},
-    {"role": "assistant", "content": "The query cannot be answered with the provided tools."},
-)
 _EXAMPLE = ToolCall("a1b2c3d4e", "func_name", {"argument1": "value1", "argument2": "value2"})
 _AFTER_RESULTS = "Answer my question in plain text, using this result."
+ANSWER_LEAD = "Here is the answer in plain words:\n\n"
 _AFTER_ERROR = "Correct the call, or tell me in plain text what went wrong."
 
 
@@ -43,7 +39,7 @@ def with_tool_prompt(messages: Sequence[Message], tools: Sequence[ToolSpec], syn
     prompt += _LIST_FORMAT if is_list else f"Write a call in this format:\n{write_calls(syntax, [_EXAMPLE])}"
     if messages and messages[0]["role"] == "system":
         prompt, messages = f"{prompt}\n\n{messages[0]['content']}", messages[1:]
-    return [{"role": "system", "content": prompt}, *(_DECLINING if is_list else ()), *messages]
+    return [{"role": "system", "content": prompt}, *messages]
 
 
 def descriptor(tool: ToolSpec) -> dict[str, Any]:
@@ -84,6 +80,18 @@ def results_as_text(messages: Sequence[Message]) -> list[Message]:
             parts.append(_AFTER_ERROR if any(turn.get("is_error") for turn in turns) else _AFTER_RESULTS)
         plain.append({"role": "user", "content": "\n\n".join(parts)})
     return plain
+
+
+def with_answer_leads(messages: Sequence[Message]) -> tuple[list[Message], str]:
+    """Start each reply to successful results with a lead into prose, and return the next reply's lead."""
+    led, lead = [], ""
+    for is_result, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        turns = list(group)
+        if lead and turns[0]["role"] == "assistant":
+            turns[0] = turns[0] | {"content": lead + turns[0]["content"]}
+        lead = ANSWER_LEAD if is_result and not any(turn.get("is_error") for turn in turns) else ""
+        led += turns
+    return led, lead
 
 
 def _result(message: Message) -> str:

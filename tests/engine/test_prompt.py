@@ -4,6 +4,7 @@ import dataclasses
 import pytest
 
 from apollia_core.engine.prompt import PromptBuilder
+from apollia_core.engine.tool_prompt import ANSWER_LEAD
 from apollia_core.errors import ContextOverflow, ModelLoadError, UnsupportedContent
 from apollia_core.libllama.library import api
 from apollia_core.libllama.model import Model
@@ -110,6 +111,18 @@ def test_a_model_without_tool_support_gets_a_prompt_that_each_step_extends(model
         second = prompts.build(dataclasses.replace(request, tool_choice=choice))
         assert second.tokens[: len(first.tokens + generated)] == first.tokens + generated
         assert bool(second.dialect.syntaxes) == (choice == "auto")
+    assert text_of(vocabulary, second.tokens).endswith(ANSWER_LEAD)
+    later = [{"role": "assistant", "content": "It is noted."}, {"role": "user", "content": "Thanks."}]
+    third = prompts.build(dataclasses.replace(request, messages=[*request.messages, *later]))
+    answered = second.tokens + vocabulary.tokenize("It is noted.")
+    assert third.tokens[: len(answered)] == answered
+
+
+def test_a_failed_call_leaves_the_model_free_to_call_again(model, vocabulary):
+    request = conversation("Words.")
+    request.messages[3]["is_error"] = True
+    text = text_of(vocabulary, PromptBuilder(model, vocabulary, context_length=4096).build(request).tokens)
+    assert "note failed" in text and text.endswith("assistant\n")
 
 
 def test_a_longer_history_tokenises_only_its_new_turns(model, vocabulary, monkeypatch):
