@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 import logging
+import re
 import threading
 from collections.abc import Callable, Sequence
 
@@ -23,15 +24,17 @@ __all__ = ["Constraint", "Grammars", "check_call"]
 
 logger = logging.getLogger("apollia_core.grammar")
 _MISSHAPEN = (TypeError, AttributeError, ValueError)  # from reading a schema that is not one
+_WORD = re.compile(rb" ?(?:[A-Za-z]+|[^A-Za-z0-9\s]+)")  # as tokenisers cut text before they merge bytes
 _LIMITS = LLParserLimits(max_items_in_row=20_000, initial_lexer_fuel=10_000_000, verbose_errors=False)
 
 
 class Constraint:
     """One reply's place in its grammar. It belongs to one thread."""
 
-    def __init__(self, matcher: LLMatcher, end_tokens: frozenset[int]) -> None:
+    def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary) -> None:
         self._matcher = matcher
-        self._end_tokens = end_tokens
+        self._end_tokens = vocabulary.end_tokens
+        self._pieces = vocabulary.pieces
 
     @property
     def finished(self) -> bool:
@@ -56,7 +59,14 @@ class Constraint:
 
     def forced(self) -> list[int]:
         """The tokens that must come next. They are not consumed."""
-        return self._matcher.compute_ff_tokens()
+        tokens = self._matcher.compute_ff_tokens()
+        if tokens:
+            # llguidance holds back a last token that could grow. The rest of its word may then be cut
+            # differently too: forcing the `"` of `"}}` would rule out `"}` `},`, and with it a second call.
+            held = self._matcher.compute_ff_bytes()[sum(len(self._pieces[token]) for token in tokens) :]
+            while held and tokens and _WORD.fullmatch(held := self._pieces[tokens[-1]] + held):
+                tokens.pop()
+        return tokens
 
     def advance(self, token: int) -> None:
         if token in self._end_tokens and self._matcher.is_accepting():
@@ -137,7 +147,7 @@ class Grammars:
                 ).deep_copy()
         except RecursionError:
             raise ValueError("a schema is nested too deeply") from None
-        return Constraint(matcher, self._vocabulary.end_tokens)
+        return Constraint(matcher, self._vocabulary)
 
     def _compile(
         self,
