@@ -8,7 +8,7 @@ export CMAKE_ARGS := -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDI
 COMPILED := $(shell find apollia_core -name '*.pyx' -o -name '*.pxd')
 BUILD_INPUTS := pyproject.toml setup.py $(COMPILED) $(shell find csrc -type f)
 
-.PHONY: demo test lint gates fuzz
+.PHONY: demo test lint gates fuzz real-servers
 
 demo: .venv/base
 	$(BIN)/python examples/delivery.py $(ORDER)
@@ -28,6 +28,10 @@ gates: .venv/dev
 
 fuzz: .venv/dev
 	$(BIN)/python scripts/fuzz_parser.py
+
+# Needs ollama and llama-server on the PATH.
+real-servers: .venv/dev
+	$(BIN)/pytest tests/backends/real_servers.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jsonschema import Draft202012Validator, FormatChecker
 from jsonschema.exceptions import best_match
-from jsonschema.protocols import Validator
-from jsonschema.validators import validator_for
-from referencing import Registry
 
 from apollia_core.types import JsonSchema, ToolCall, ToolSpec
+from apollia_core.validation import validator_for
 
 _SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
 _SCHEMA_HOLDERS = {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
@@ -101,21 +96,13 @@ def relaxed(
     return without(dropped), dropped
 
 
-@functools.lru_cache(maxsize=512)
-def _validator(schema_text: str) -> Validator:
-    schema = json.loads(schema_text)
-    kind = validator_for(schema, default=Draft202012Validator)
-    # An empty registry keeps a remote `$ref` from being fetched.
-    return kind(schema, registry=Registry(), format_checker=FormatChecker())
-
-
 def check_call(call: ToolCall, tools: Sequence[ToolSpec]) -> str | None:
     """Why a parsed call must not run, or None if it may."""
     tool = next((tool for tool in tools if tool.name == call.name), None)
     if tool is None:
         return f"there is no tool named {call.name!r}"
     try:
-        error = best_match(_validator(json.dumps(tool.input_schema)).iter_errors(call.arguments))
+        error = best_match(validator_for(tool.input_schema).iter_errors(call.arguments))
     except Exception as failure:  # jsonschema raises all sorts for a schema that it cannot apply.
         return f"the schema of {call.name} cannot be checked: {failure}"
     if error is None:

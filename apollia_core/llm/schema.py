@@ -12,7 +12,7 @@ import pydantic
 
 from apollia_core.errors import IncompleteOutput
 from apollia_core.types import JsonSchema, LlmResponse
-from apollia_core.validation import describe_errors
+from apollia_core.validation import describe_errors, validator_for
 
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator
@@ -43,35 +43,12 @@ def output_schema(schema: object) -> OutputSchema:
     raise ValueError(f"schema must be a JSON Schema dict or a pydantic model, not {type(schema).__name__}")
 
 
-def validator_for(schema: JsonSchema) -> Validator:
-    """A validator that never fetches a `$ref`. A malformed schema is a `ValueError`."""
-    try:
-        return _validator(json.dumps(schema))
-    except (TypeError, RecursionError) as error:
-        raise ValueError(f"the schema is not usable JSON: {error}") from None
-
-
 @functools.lru_cache(maxsize=128)
 def _from_model(model: type[pydantic.BaseModel]) -> OutputSchema:
     try:
         return OutputSchema(model.model_json_schema(), model.model_validate_json)
     except pydantic.PydanticUserError as error:
         raise ValueError(f"{model.__name__} has no JSON Schema: {error.message}") from None
-
-
-@functools.lru_cache(maxsize=1024)
-def _validator(schema_text: str) -> Validator:
-    import jsonschema  # Slow to import, and many programs never give a raw schema.
-    import referencing
-
-    schema = json.loads(schema_text)
-    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-    try:
-        kind.check_schema(schema)
-    except jsonschema.SchemaError as error:
-        raise ValueError(f"invalid JSON Schema at {error.json_path}: {error.message}") from None
-    validator: Validator = kind(schema, registry=referencing.Registry())
-    return validator
 
 
 def _load_json(validator: Validator, content: str) -> Any:

@@ -13,9 +13,8 @@ import docstring_parser
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
-from apollia_core.llm.schema import validator_for
 from apollia_core.types import JsonSchema, ToolSpec
-from apollia_core.validation import describe_errors
+from apollia_core.validation import describe_errors, validator_for
 
 ToolLike: TypeAlias = Callable[..., Any] | Mapping[str, Any] | ToolSpec
 
