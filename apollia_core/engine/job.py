@@ -27,6 +27,7 @@ class Job:
     constraint: Constraint | None
     stream: TokenStream
     forces_tokens: bool = True
+    opening_bias: tuple[int, float] | None = None
     prompt_length: int = field(init=False)
     cached_tokens: int | None = None  # set when first admitted
     forced_tokens: int = 0
@@ -44,6 +45,8 @@ class Job:
     def sample(self, logits: int) -> None:
         """Add one token drawn from `logits`, and any that it forces."""
         self.sampler.penalise(logits)
+        if self.opening_bias and not self.reply_length:
+            self.sampler.bias(logits, *self.opening_bias)
         token = self.sampler.draw(logits)
         # One check is far cheaper than a mask, and a redraw leaves the allowed tokens' odds as they were.
         if self.constraint and not self.constraint.allows(token):

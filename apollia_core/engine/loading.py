@@ -103,4 +103,5 @@ class LoadedModel:
             self._grammars.constraint(request, prompt),
             TokenStream(request.stop, capacity=UNREAD_BYTES),
             self._forces_tokens,
+            prompt.opening_bias,
         )

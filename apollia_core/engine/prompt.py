@@ -45,6 +45,9 @@ class Prompt:
     may_reason: bool = False  # whether the reply can open a reasoning block itself
     # With tool_choice="none" the tools stay in the prompt, to keep it cached, and their markup is refused.
     forbidden: tuple[Syntax, ...] = ()
+    opening_bias: tuple[int, float] | None = (
+        None  # a token, and what to add to its logit as the reply's first
+    )
 
 
 class PromptBuilder:
@@ -123,12 +126,24 @@ class PromptBuilder:
         ending = text.rstrip()
         knows_reasoning = opener in chat.template.source or closer in chat.template.source
         may_call = bool(tools) and request.tool_choice != "none"
+        bias = None
+        if (
+            chat.call_reluctance
+            and may_call
+            and request.tool_choice == "auto"
+            and messages[-1]["role"] == "user"
+        ):
+            bias = (
+                self._tokenize(chat.dialect.syntaxes[0].opener)[self._vocabulary.adds_bos],
+                -chat.call_reluctance,
+            )
         return Prompt(
             tokens,
             chat.dialect if may_call else replace(chat.dialect, syntaxes=()),
             reasoning_open=ending.endswith(opener),
             may_reason=bool(chat.dialect.answer_header) or (knows_reasoning and not ending.endswith(closer)),
             forbidden=chat.dialect.syntaxes if tools and not may_call else (),
+            opening_bias=bias,
         )
 
     def _overflow(self, count: int, qualifier: str = "") -> ContextOverflow:

@@ -6,27 +6,17 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from apollia_core.toolcalls.dialects import DIALECTS, Syntax
+from apollia_core.toolcalls.dialects import Syntax
 from apollia_core.toolcalls.writing import write_calls, write_json
 from apollia_core.types import Message, ToolCall, ToolSpec
 
-# The system prompt that SmolLM2 was trained on, from its model card (Hugging Face, Apache-2.0). Keep it to
-# the letter, trailing spaces included: with a paraphrase the model calls tools that do not fit the question.
-_INTRODUCTION = (
-    "You are an expert in composing functions. You are given a question and a set of possible functions. \n"
-    "Based on the question, you will need to make one or more function/tool calls to achieve the purpose. \n"
-    "If none of the functions can be used, point it out and refuse to answer. \n"
-    "If the given question lacks the parameters required by the function, also point it out.\n\n"
-    "You have access to the following tools:\n"
+_INSTRUCTIONS = (
+    "You are a specialist in function calling. You get a question and some functions. "
+    "Decide whether any of the functions can do what is asked.\n"
+    "If so, write one call for each thing that is asked, in this format and with no other text:\n{example}\n"
+    "If not, or if the question lacks a required parameter, say so and refuse.\n\nYou have these tools:\n"
 )
-_LIST_FORMAT = (
-    "The output MUST strictly adhere to the following format, and NO other text MUST be included.\n"
-    "The example format is as follows. Please make sure the parameter type is correct. "
-    "If no function call is needed, please make the tool calls an empty list '[]'.\n"
-    '<tool_call>[\n{"name": "func_name1", "arguments": {"argument1": "value1", "argument2": "value2"}},\n'
-    "... (more tool calls as required)\n]</tool_call>"
-)
-_EXAMPLE = ToolCall("a1b2c3d4e", "func_name", {"argument1": "value1", "argument2": "value2"})
+_EXAMPLES = [ToolCall("a1b2c3d4e", name, {"key": "value"}) for name in ("first_tool", "second_tool")]
 _AFTER_RESULTS = "Answer my question in plain text, using this result."
 ANSWER_LEAD = "Here is the answer in plain words:\n\n"
 _AFTER_ERROR = "Correct the call, or tell me in plain text what went wrong."
@@ -34,9 +24,9 @@ _AFTER_ERROR = "Correct the call, or tell me in plain text what went wrong."
 
 def with_tool_prompt(messages: Sequence[Message], tools: Sequence[ToolSpec], syntax: Syntax) -> list[Message]:
     """Put the tools in the system message. What all requests share comes first, to be cached."""
-    prompt = f"{_INTRODUCTION}<tools>{write_json([descriptor(tool) for tool in tools])}</tools>\n\n"
-    is_list = syntax in DIALECTS["smollm2"].syntaxes
-    prompt += _LIST_FORMAT if is_list else f"Write a call in this format:\n{write_calls(syntax, [_EXAMPLE])}"
+    example = write_calls(syntax, _EXAMPLES[: 1 if syntax.separator is None else 2])
+    described = write_json([descriptor(tool)["function"] for tool in tools])
+    prompt = f"{_INSTRUCTIONS.format(example=example)}<tools>{described}</tools>"
     if messages and messages[0]["role"] == "system":
         prompt, messages = f"{prompt}\n\n{messages[0]['content']}", messages[1:]
     return [{"role": "system", "content": prompt}, *messages]

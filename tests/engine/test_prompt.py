@@ -167,3 +167,12 @@ def test_bad_requests_are_refused(model, vocabulary, monkeypatch):
         prompts.build(Request([{"role": "user", "content": "word " * 1_000_000}]))
     with pytest.raises(ModelLoadError, match="does not compile"):
         PromptBuilder(upstream.WithTemplate("{% if %}"), vocabulary, context_length=64)
+
+
+def test_smollm2_is_held_back_only_from_a_call_that_it_chooses_for_a_user(model, vocabulary):
+    prompts, after_result = PromptBuilder(model, vocabulary, context_length=4096), conversation("Words.")
+    asking = dataclasses.replace(after_result, messages=after_result.messages[:2])
+    token, amount = prompts.build(asking).opening_bias
+    assert vocabulary.pieces[token] == b"<" and amount < 0
+    for request in (after_result, dataclasses.replace(asking, tool_choice="required")):
+        assert prompts.build(request).opening_bias is None
