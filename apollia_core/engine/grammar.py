@@ -35,6 +35,7 @@ class Constraint:
         self._matcher = matcher
         self._end_tokens = vocabulary.end_tokens
         self._pieces = vocabulary.pieces
+        self._markers = vocabulary.markers
 
     @property
     def finished(self) -> bool:
@@ -64,6 +65,8 @@ class Constraint:
             # llguidance holds back a last token that could grow. The rest of its word may then be cut
             # differently too: forcing the `"` of `"}}` would rule out `"}` `},`, and with it a second call.
             held = self._matcher.compute_ff_bytes()[sum(len(self._pieces[token]) for token in tokens) :]
+            if held.decode(errors="replace") in self._markers:  # Nothing merges with a marker.
+                return tokens
             while held and tokens and _WORD.fullmatch(held := self._pieces[tokens[-1]] + held):
                 tokens.pop()
         return tokens
