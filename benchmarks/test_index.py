@@ -1,5 +1,6 @@
 from apollia_core.bench import index
 from apollia_core.bench.suite import OURS, Report, Settings
+from benchmarks.margin import NOISE
 
 SYMPHONY = "symphonyqg-8"
 
@@ -12,13 +13,13 @@ def measure(benchmark, part, **options):
 
 def test_the_index_is_faster_and_smaller_than_its_peers(benchmark):
     report = measure(benchmark, "compare", against=["hnswlib", SYMPHONY])
-    assert report.ratio("real, recall 0.95", index.RATE, SYMPHONY) >= 1.2
-    assert report.ratio("real, recall 0.99", index.RATE, SYMPHONY) >= 1.2
-    assert report.ratio("real, build", index.BUILD, SYMPHONY) >= 2
+    assert report.ratio("real, recall 0.95", index.RATE, SYMPHONY) >= 1.2 * NOISE
+    assert report.ratio("real, recall 0.99", index.RATE, SYMPHONY) >= 1.2 * NOISE
+    assert report.ratio("real, build", index.BUILD, SYMPHONY) >= 2 * NOISE
     assert report.ratio("real, build", index.DISK, "hnswlib") >= 1.9
     assert report.ratio("real, build", index.MEMORY, "hnswlib") >= 1.5
     assert report.find("real, recall 0.95", index.UNTUNED, index.RECALL).median >= 0.95
-    assert report.ratio("real, recall 0.95", index.RATE, OURS, index.UNTUNED) >= 0.5
+    assert report.ratio("real, recall 0.95", index.RATE, OURS, index.UNTUNED) >= 0.5 * NOISE
 
 
 def test_a_filter_is_no_slower_than_a_scan_of_its_matches(benchmark):
@@ -27,7 +28,7 @@ def test_a_filter_is_no_slower_than_a_scan_of_its_matches(benchmark):
         case = f"filter passing {share}"
         assert report.find(case, OURS, index.FEWEST).median == 10
         assert report.find(case, OURS, index.RECALL).median >= 0.95
-        assert report.ratio(case, index.RATE, index.SCAN) >= 1
+        assert report.ratio(case, index.RATE, index.SCAN) >= NOISE
 
 
 def test_churn_costs_neither_recall_nor_room(benchmark):

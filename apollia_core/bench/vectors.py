@@ -105,5 +105,5 @@ class Task:
         hits = 0
         for query, bar, result in zip(self.queries, self._bar, found, strict=True):
             rows = np.unique(np.asarray(result).astype(np.int64))
-            hits += np.count_nonzero(self.vectors[rows[rows >= 0]] @ query >= bar - 1e-6)
-        return float(hits / (K * len(self.queries)))
+            hits += int(np.count_nonzero(self.vectors[rows[rows >= 0]] @ query >= bar - 1e-6))
+        return hits / (K * len(self.queries))
