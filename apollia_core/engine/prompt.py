@@ -31,6 +31,10 @@ _CACHED_CHARACTERS = 1 << 23
 # Text averages about 4 characters a token, so a prompt past this bound is not worth tokenising.
 _MAX_CHARACTERS_PER_TOKEN = 16
 _ALWAYS_COUNTED = 200_000
+# SmolLM2-1.7B calls tools that do not fit, though far less surely than those that do. This much comes
+# off the logit of opening a reply with a call. The smaller sizes are unsure of every call.
+_CALL_RELUCTANCE = 3.5
+_SMOLLM2_1_7B_WIDTH = "2048"
 _CHATML = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n\n"
@@ -85,6 +89,10 @@ class PromptBuilder:
             logger.info("%s writes tool calls as %s", model.path, self._tool_chat.dialect.name)
         else:
             logger.info("%s has no known way to call tools; using a tool prompt", model.path)
+        self._reluctance = None
+        if self._tool_chat.leads_answers and model.metadata("llama.embedding_length") == _SMOLLM2_1_7B_WIDTH:
+            opener = self._tool_chat.dialect.syntaxes[0].opener
+            self._reluctance = vocabulary.tokenize(opener)[0], -_CALL_RELUCTANCE
         self._marker_beginnings = {
             text[:size]
             for text in vocabulary.markers
@@ -126,24 +134,14 @@ class PromptBuilder:
         ending = text.rstrip()
         knows_reasoning = opener in chat.template.source or closer in chat.template.source
         may_call = bool(tools) and request.tool_choice != "none"
-        bias = None
-        if (
-            chat.call_reluctance
-            and may_call
-            and request.tool_choice == "auto"
-            and messages[-1]["role"] == "user"
-        ):
-            bias = (
-                self._tokenize(chat.dialect.syntaxes[0].opener)[self._vocabulary.adds_bos],
-                -chat.call_reluctance,
-            )
+        is_free_to_call = may_call and request.tool_choice == "auto" and messages[-1]["role"] == "user"
         return Prompt(
             tokens,
             chat.dialect if may_call else replace(chat.dialect, syntaxes=()),
             reasoning_open=ending.endswith(opener),
             may_reason=bool(chat.dialect.answer_header) or (knows_reasoning and not ending.endswith(closer)),
             forbidden=chat.dialect.syntaxes if tools and not may_call else (),
-            opening_bias=bias,
+            opening_bias=self._reluctance if is_free_to_call else None,
         )
 
     def _overflow(self, count: int, qualifier: str = "") -> ContextOverflow:

@@ -68,9 +68,6 @@ class ChatFormat:
     wants_json_text: bool = False  # for a call's arguments, in place of a mapping
     # SmolLM2 was never trained on results. Unless its answer is begun for it, it repeats the call forever.
     leads_answers: bool = False
-    # It also calls tools that do not fit, though far less surely than those that do. This much comes off
-    # the logit of opening a reply with a call.
-    call_reluctance: float = 0.0
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[ToolSpec] = (), thinking: bool | None = None
@@ -135,7 +132,7 @@ def recognise(
     candidates = list(DIALECTS.values()) if dialect is None else [find_dialect(dialect)]
     system = {"role": "system", "content": "Probe rules."}
     is_smollm2 = "named SmolLM," in template.source and "tools" not in template.source
-    chat = ChatFormat(template, leads_answers=is_smollm2, call_reluctance=2.5 if is_smollm2 else 0.0)
+    chat = ChatFormat(template, leads_answers=is_smollm2)
     chat = replace(
         chat,
         has_system_role=system["content"] in _try(chat, [system, _QUESTION], ()),

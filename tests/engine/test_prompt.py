@@ -169,9 +169,13 @@ def test_bad_requests_are_refused(model, vocabulary, monkeypatch):
         PromptBuilder(upstream.WithTemplate("{% if %}"), vocabulary, context_length=64)
 
 
-def test_smollm2_is_held_back_only_from_a_call_that_it_chooses_for_a_user(model, vocabulary):
-    prompts, after_result = PromptBuilder(model, vocabulary, context_length=4096), conversation("Words.")
+def test_only_the_largest_smollm2_is_held_back_from_a_call_that_it_chooses(model, vocabulary, monkeypatch):
+    after_result = conversation("Words.")
     asking = dataclasses.replace(after_result, messages=after_result.messages[:2])
+    assert PromptBuilder(model, vocabulary, context_length=4096).build(asking).opening_bias is None
+    real = model.metadata
+    monkeypatch.setattr(model, "metadata", lambda key: "2048" if "embedding_length" in key else real(key))
+    prompts = PromptBuilder(model, vocabulary, context_length=4096)
     token, amount = prompts.build(asking).opening_bias
     assert vocabulary.pieces[token] == b"<" and amount < 0
     for request in (after_result, dataclasses.replace(asking, tool_choice="required")):
