@@ -33,7 +33,7 @@ _MAX_CHARACTERS_PER_TOKEN = 16
 _ALWAYS_COUNTED = 200_000
 # SmolLM2-1.7B calls tools that do not fit, though far less surely than those that do. This much comes
 # off the logit of opening a reply with a call. The smaller sizes are unsure of every call.
-_CALL_RELUCTANCE = 3.5
+_CALL_RELUCTANCE = 2.5
 _SMOLLM2_1_7B_WIDTH = "2048"
 _CHATML = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
