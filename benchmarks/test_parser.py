@@ -11,4 +11,7 @@ def test_the_parser_beats_jiter_streamed_and_json_loads_whole(benchmark):
     assert long.median <= short.median / NOISE
     for shape in ("a file", "records"):
         for size in parser.SIZES:
-            assert report.ratio(f"whole, {shape}, {size}", parser.PER_CALL, parser.JSON) >= NOISE, (shape, size)
+            assert report.ratio(f"whole, {shape}, {size}", parser.PER_CALL, parser.JSON) >= NOISE, (
+                shape,
+                size,
+            )
