@@ -1,11 +1,14 @@
 """From what callers pass to the contiguous arrays that the compiled code trusts."""
 
+import functools
 import operator
 from collections.abc import Iterable
 from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from apollia_core.engine.threads import default_threads
 
 MAX_DIM = 4096
 METRICS = ("cosine", "ip", "l2")
@@ -18,11 +21,17 @@ _KEY, _FLOAT = np.dtype(np.uint64), np.dtype(np.float32)
 _INTEGERS = (int, np.integer)
 _KEY_RANGE = "keys must be integers from 0 to 2**64 - 1"
 
+_all_threads = functools.cache(default_threads)
+
 
 def as_count(name: str, value: int) -> int:
     if not isinstance(value, _INTEGERS) or value < 1:
         raise ValueError(f"{name} must be a positive integer, not {value!r}")
     return value
+
+
+def thread_count(threads: int | None) -> int:
+    return _all_threads() if threads is None else as_count("threads", threads)
 
 
 def as_keys(keys: KeysLike) -> Keys:

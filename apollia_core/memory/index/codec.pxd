@@ -25,7 +25,7 @@ cdef class Codec:
     cdef float *signs
     cdef int stages
 
-    cdef int check(self, const float *vectors, Py_ssize_t count) except -1
+    cdef int check(self, const float *vectors, Py_ssize_t count) except -1 nogil
     cdef int open_probe(self, Probe *probe) except -1 nogil
     cdef void load(self, Probe *probe, const float *vector) noexcept nogil
     cdef void recall(self, Probe *probe, Slot slot) noexcept nogil

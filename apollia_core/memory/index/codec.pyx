@@ -79,16 +79,18 @@ cdef class Codec:
         """Raise ValueError unless every row of a contiguous float32 matrix can be stored."""
         self.check(<float *>address(vectors), len(vectors))
 
-    cdef int check(self, const float *vectors, Py_ssize_t count) except -1:
+    cdef int check(self, const float *vectors, Py_ssize_t count) except -1 nogil:
         cdef Py_ssize_t i
         cdef double squared
         for i in range(count):
             squared = self.kernels.squared_length(vectors + i * self.dim, self.dim)
-            if not isfinite(squared):
-                raise ValueError(f"vector {i} holds NaN, infinity or a value too large for float32")
-            if self.cosine and squared == 0:
-                raise ValueError(f"vector {i} is zero, so it has no cosine distance")
-            if not self.cosine and squared > LONGEST * LONGEST:
+            if isfinite(squared) and (squared > 0 if self.cosine else squared <= LONGEST * LONGEST):
+                continue
+            with gil:
+                if not isfinite(squared):
+                    raise ValueError(f"vector {i} holds NaN, infinity or a value too large for float32")
+                if self.cosine:
+                    raise ValueError(f"vector {i} is zero, so it has no cosine distance")
                 raise ValueError(f"vector {i} has length {sqrt(squared):.3g}; the limit is {LONGEST:.0e}")
         return 0
 

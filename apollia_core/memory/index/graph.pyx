@@ -25,10 +25,12 @@ from apollia_core.memory.index.native cimport (
     bit_at,
     bitmap_bytes,
     load_slot,
+    lock_exclusive,
     lowest_bit,
     prefetch_bytes,
     record_at,
     scramble,
+    unlock,
 )
 from apollia_core.memory.index.table cimport Table
 
@@ -134,10 +136,10 @@ cdef class Graph:
         for layer in range(LAYERS):
             links[layer] = <Slot *>address(layers[layer])
         with nogil:
-            self.table.lock_exclusive()
+            lock_exclusive(&self.table.lock)
             memcpy(self.links, links, sizeof(links))
             self.closed, self.capacity = closed, capacity
-            self.table.unlock()
+            unlock(&self.table.lock)
         self.layers, self.closed_array = layers, closed_array
         return 0
 

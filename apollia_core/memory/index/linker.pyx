@@ -32,6 +32,7 @@ from apollia_core.memory.index.native cimport (
     bitmap_bytes,
     clear_shared_bit,
     load_slot,
+    lock_shared,
     prefetch_bytes,
     pthread_mutex_init,
     pthread_mutex_lock,
@@ -40,6 +41,7 @@ from apollia_core.memory.index.native cimport (
     record_at,
     set_shared_bit,
     store_slot,
+    unlock,
 )
 
 cdef enum:
@@ -113,7 +115,7 @@ cdef class Linker:
         walk.anchor, walk.least, walk.most = 10, 80, MOST_CANDIDATES
         walk.slack, walk.extra_slack = 0.2, 0
         with nogil:
-            self.graph.table.lock_shared()
+            lock_shared(&self.graph.table.lock)
             try:
                 self.graph.open_walk(&walk)
                 for i in range(count):
@@ -123,7 +125,7 @@ cdef class Linker:
                         self.leave(&walk, slot[i])
             finally:
                 self.graph.close_walk(&walk)
-                self.graph.table.unlock()
+                unlock(&self.graph.table.lock)
         return 0
 
     cdef bint are_copies(self, Slot a, Slot b) noexcept nogil:

@@ -72,6 +72,32 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_rwlock_unlock(pthread_rwlock_t *)
 
 
+cdef struct FairLock:  # A waiting writer holds the turnstile, so a stream of readers cannot starve it.
+    pthread_mutex_t turnstile
+    pthread_rwlock_t room
+
+
+cdef inline void init_lock(FairLock *lock) noexcept nogil:
+    pthread_mutex_init(&lock.turnstile, NULL)
+    pthread_rwlock_init(&lock.room, NULL)
+
+
+cdef inline void lock_shared(FairLock *lock) noexcept nogil:
+    pthread_mutex_lock(&lock.turnstile)
+    pthread_rwlock_rdlock(&lock.room)
+    pthread_mutex_unlock(&lock.turnstile)
+
+
+cdef inline void lock_exclusive(FairLock *lock) noexcept nogil:
+    pthread_mutex_lock(&lock.turnstile)
+    pthread_rwlock_wrlock(&lock.room)
+    pthread_mutex_unlock(&lock.turnstile)
+
+
+cdef inline void unlock(FairLock *lock) noexcept nogil:
+    pthread_rwlock_unlock(&lock.room)
+
+
 cdef inline void *address(array) except? NULL:
     """The memory of a contiguous array, valid while the array lives."""
     cdef Py_buffer view

@@ -3,28 +3,28 @@
 # distutils: extra_compile_args = -O3
 """Answering queries: a walk or a scan of the codes proposes candidates, and their rows rank them."""
 
+cimport cython
 from libc.math cimport INFINITY, log10f, logf, sqrtf
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport free
-from libc.string cimport memset
 
 from apollia_core.memory.index.codec cimport Probe
 from apollia_core.memory.index.graph cimport EXPANDED, Graph, Walk, codes_suit
+from apollia_core.memory.index.matches cimport Filter, Filters, Matches
 from apollia_core.memory.index.native cimport (
     Candidate,
     Slot,
-    address,
+    VectorLayout,
     allocate,
     bit_at,
-    bitmap_bytes,
+    init_lock,
+    lock_exclusive,
+    lock_shared,
     prefetch_bytes,
     record_at,
+    unlock,
 )
-from apollia_core.memory.index.table cimport Table
-
-from numpy import dtype, empty
-
-cdef object KEY = dtype("uint64"), DISTANCE = dtype("float32")
+from apollia_core.memory.index.table cimport Table, raise_if
 
 cdef enum:
     BATCH = 16
@@ -41,13 +41,6 @@ cdef float SCAN_DOUBT = 5
 cdef struct Best:  # The nearest so far, as a heap with the farthest on top.
     Candidate *heap
     Py_ssize_t size, limit
-
-
-cdef struct Matches:  # The slots that a search may return.
-    const uint64_t *bits
-    Py_ssize_t count
-    Slot *slots  # Listed when the first scan needs them.
-    Candidate *bounds  # Room for a scan.
 
 
 cdef inline float reach(const Best *best) noexcept nogil:
@@ -98,37 +91,49 @@ cdef void rank(Table table, Probe *probe, Candidate *bounds, Py_ssize_t count, B
 
 
 cdef int scan(Table table, Probe *probe, Matches *matches, Best *best) except -1 nogil:
-    cdef Py_ssize_t i, at, count = matches.count
-    cdef float estimates[BATCH]
-    cdef float doubt
-    cdef Slot slot
-    cdef int size
+    cdef Py_ssize_t i, at = 0, count = matches.count
     if not matches.slots:
         matches.slots = <Slot *>allocate((count + 1) * sizeof(Slot))
-        at = 0
-        for slot in range(table.capacity):
-            matches.slots[at] = slot
-            at += bit_at(matches.bits, slot)
-    if not matches.bounds:
-        matches.bounds = <Candidate *>allocate(count * sizeof(Candidate))
-    cdef Candidate *bounds = matches.bounds
+        for i in range(table.capacity):
+            matches.slots[at] = i
+            at += bit_at(matches.bits, i)
+    cdef Candidate *bounds = <Candidate *>allocate(count * sizeof(Candidate))
     if count <= FEW:
         for i in range(count):
             bounds[i] = Candidate(matches.slots[i], -INFINITY)
     else:
-        at, doubt = 0, SCAN_DOUBT * probe.noise
-        while at < count:
-            size = min(<Py_ssize_t>BATCH, count - at)
-            for i in range(at + size, min(at + size + BATCH, count)):
-                prefetch_bytes(record_at(table.layout, matches.slots[i]), table.layout.record_bytes)
-            table.codec.kernels.estimate(table.layout, &probe.coded, matches.slots + at, size, estimates)
-            for i in range(size):
-                slot = matches.slots[at + i]
-                bounds[at + i] = Candidate(slot, estimates[i] - doubt * record_at(table.layout, slot).error)
-            at += size
+        count = shortlist(table, probe, matches, bounds, best)
         bring_forward(bounds, count, best)
     rank(table, probe, bounds, count, best)
+    free(bounds)
     return 0
+
+
+cdef Py_ssize_t shortlist(
+    Table table, Probe *probe, const Matches *matches, Candidate *bounds, Best *best
+) noexcept nogil:
+    """The matches whose lower bound is under the `best.limit`th upper bound so far. Returns how many."""
+    cdef const Slot *slots = matches.slots
+    cdef VectorLayout layout = table.layout[0]
+    cdef float estimates[BATCH]
+    cdef float margin, limit = INFINITY, doubt = SCAN_DOUBT * probe.noise
+    cdef Py_ssize_t i, size, kept = 0, left = matches.count
+    best.size = 0
+    while left:
+        size = min(<Py_ssize_t>BATCH, left)
+        for i in range(size, min(size + BATCH, left)):
+            prefetch_bytes(record_at(&layout, slots[i]), layout.record_bytes)
+        table.codec.kernels.estimate(&layout, &probe.coded, slots, size, estimates)
+        for i in range(size):
+            margin = doubt * record_at(&layout, slots[i]).error
+            bounds[kept] = Candidate(slots[i], estimates[i] - margin)
+            kept += estimates[i] - margin <= limit
+            if estimates[i] + margin < limit:
+                offer(best, estimates[i] + margin, slots[i])
+                limit = reach(best)
+        slots += size
+        left -= size
+    return kept
 
 
 cdef void bring_forward(Candidate *bounds, Py_ssize_t count, Best *best) noexcept nogil:
@@ -195,23 +200,6 @@ cdef bint finish(Graph graph, Walk *walk, const Matches *matches, Best *best) no
     return True
 
 
-cdef int match_keys(Table table, const uint64_t *keys, Py_ssize_t count, Matches *matches) except -1 nogil:
-    cdef uint64_t *bits = <uint64_t *>allocate(bitmap_bytes(table.capacity))
-    memset(bits, 0, bitmap_bytes(table.capacity))
-    matches.bits, matches.count = bits, 0
-    matches.slots = <Slot *>allocate(count * sizeof(Slot))
-    table.find(keys, count, matches.slots)
-    cdef Py_ssize_t i
-    cdef Slot slot
-    for i in range(count):
-        slot = matches.slots[i]
-        if slot and not bit_at(bits, slot):
-            bits[slot >> 6] |= 1ULL << (slot & 63)
-            matches.slots[matches.count] = slot
-            matches.count += 1
-    return 0
-
-
 cdef bint plan(Walk *walk, Table table, Py_ssize_t k, double ef, Py_ssize_t matches) noexcept nogil:
     """Set the walk's limits. Returns false if a scan is cheaper.
 
@@ -252,52 +240,72 @@ cdef void report(Table table, Best *best, Py_ssize_t k, uint64_t *keys, float *d
         distances[best.size] = farthest.distance + table.layout.inner_product
 
 
-def nearest(Graph graph not None, queries, double wanted, double ef, allow):
-    """The nearest to a contiguous float32 vector or matrix of the right width; ef 0 is the default."""
-    cdef Table table = graph.table
-    cdef bint single = queries.ndim == 1, filtered = allow is not None, walking
-    cdef Py_ssize_t i, count = 1 if single else len(queries)
-    cdef const float *vectors = <float *>address(queries)
-    table.codec.check(vectors, count)
-    cdef const uint64_t *allowed = <uint64_t *>address(allow) if filtered else NULL
-    cdef Py_ssize_t allowed_count = len(allow) if filtered else 0
-    cdef Py_ssize_t k = <Py_ssize_t>min(wanted, table.count, allowed_count if filtered else table.count)
-    shape = <object>k if single else (<object>count, <object>k)
-    keys, distances = empty(shape, KEY), empty(shape, DISTANCE)
-    cdef uint64_t *key_rows = <uint64_t *>address(keys)
-    cdef float *distance_rows = <float *>address(distances)
+cdef Py_ssize_t answer_among(Graph graph, Matches *matches, const Request *request) except -1 nogil:
+    cdef Py_ssize_t i, k = min(request.k, matches.count)
+    if not k:
+        return 0
     cdef Walk walk
-    cdef Best best = Best(NULL, 0, 0)
-    cdef Matches matches = Matches(NULL, 0, NULL, NULL)
-    walk.visited, walk.pool, walk.probe.values = NULL, NULL, NULL
-    with nogil:
-        table.lock_shared()
+    cdef bint walking = plan(&walk, graph.table, k, request.ef, matches.count)
+    cdef Best best = Best(NULL, 0, min(max(k, <Py_ssize_t>ANCHOR), matches.count))
+    try:
+        graph.open_walk(&walk)
+        best.heap = <Candidate *>allocate(best.limit * sizeof(Candidate))
+        for i in range(request.count):
+            graph.table.codec.load(&walk.probe, request.queries + i * graph.table.codec.dim)
+            if matches.count > FEW:
+                graph.table.codec.code_query(&walk.probe)
+            if not (walking and travel(graph, &walk, matches, &best)):
+                scan(graph.table, &walk.probe, matches, &best)
+            report(graph.table, &best, k, request.keys + i * request.k, request.distances + i * request.k)
+    finally:
+        graph.close_walk(&walk)
+        free(best.heap)
+    return k
+
+
+cdef Py_ssize_t answer_from(Graph graph, Filters filters, const Request *request) except -1 nogil:
+    cdef Matches everything = Matches(graph.table.visible, graph.table.count, NULL)
+    cdef Filter *allowed = NULL
+    try:
+        if request.allow:
+            allowed = filters.take(graph.table, request.allow, request.allow_count)
+        return answer_among(graph, &allowed.matches if allowed else &everything, request)
+    finally:
+        if allowed:
+            filters.keep(allowed)
+        free(everything.slots)
+
+
+@cython.final
+cdef class Searcher:
+    """Searches whichever graph the index has at the time."""
+
+    def __init__(self, Graph graph not None):
+        init_lock(&self.lock)
+        self.codec, self.filters = graph.table.codec, Filters()
+        self.switch_to(graph)
+
+    cdef int switch_to(self, Graph graph) except -1:
+        with nogil:
+            lock_exclusive(&self.lock)
+            self.borrowed = <void *>graph
+            self.filters.keep(NULL)
+            unlock(&self.lock)
+        self.graph = graph
+        return 0
+
+    cdef Py_ssize_t answer(self, const Request *request) except -1 nogil:
+        # Raising takes the GIL, which a thread that waits for a lock may hold: check before and after.
+        self.codec.check(request.queries, request.count)
+        cdef Py_ssize_t found
+        cdef bint damaged
+        lock_shared(&self.lock)
+        lock_shared(&(<Graph>self.borrowed).table.lock)
         try:
-            if filtered:
-                match_keys(table, allowed, allowed_count, &matches)
-            else:
-                matches.bits, matches.count = table.visible, table.count
-            best.limit = min(max(k, <Py_ssize_t>ANCHOR), matches.count)
-            if best.limit and k:
-                best.heap = <Candidate *>allocate(best.limit * sizeof(Candidate))
-                walking = plan(&walk, table, k, ef, matches.count)
-                graph.open_walk(&walk)
-                for i in range(count):
-                    table.codec.load(&walk.probe, vectors + i * table.codec.dim)
-                    if matches.count > FEW:
-                        table.codec.code_query(&walk.probe)
-                    if not (walking and travel(graph, &walk, &matches, &best)):
-                        scan(table, &walk.probe, &matches, &best)
-                    report(table, &best, k, key_rows + i * k, distance_rows + i * k)
+            found = answer_from(<Graph>self.borrowed, self.filters, request)
+            damaged = (<Graph>self.borrowed).table.damaged
         finally:
-            table.unlock()
-            graph.close_walk(&walk)
-            free(best.heap)
-            free(matches.slots)
-            free(matches.bounds)
-            if filtered:
-                free(<void *>matches.bits)
-    table.raise_if_damaged()
-    if best.limit < k:
-        return keys[..., :best.limit].copy(), distances[..., :best.limit].copy()
-    return keys, distances
+            unlock(&(<Graph>self.borrowed).table.lock)
+            unlock(&self.lock)
+        raise_if(damaged)
+        return found

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from apollia_core.memory.index.codec cimport Codec
-from apollia_core.memory.index.native cimport Slot, VectorLayout, pthread_mutex_t, pthread_rwlock_t
+from apollia_core.memory.index.native cimport FairLock, Slot, VectorLayout
 
 
 @cython.final
@@ -21,15 +21,14 @@ cdef class Table:
     cdef Slot *buckets  # Keys to slots, by linear probing. The keys themselves are in the records.
     cdef uint64_t bucket_count
     cdef Slot first_vacant  # No slot before it is vacant.
-    cdef pthread_rwlock_t lock
-    cdef pthread_mutex_t turnstile
+    cdef uint64_t revision  # Changes whenever a key's slot, or the capacity, may have.
+    cdef FairLock lock
 
-    cdef void lock_shared(self) noexcept nogil
-    cdef void lock_exclusive(self) noexcept nogil
-    cdef void unlock(self) noexcept nogil
     cdef Slot *bucket_of(self, uint64_t key) noexcept nogil
     cdef void empty_bucket(self, Slot *bucket) noexcept nogil
     cdef void find(self, const uint64_t *keys, Py_ssize_t count, Slot *slots) noexcept nogil
     cdef void measure(self, const float *query, const Slot *slots, int count, float *out) noexcept nogil
-    cdef int raise_if_damaged(self) except -1
     cdef int install(self, records, rows) except -1
+
+
+cdef int raise_if(bint damaged) except -1 nogil

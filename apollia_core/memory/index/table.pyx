@@ -19,18 +19,15 @@ from apollia_core.memory.index.native cimport (
     address,
     bit_at,
     clear_shared_bit,
+    init_lock,
+    lock_exclusive,
+    lock_shared,
     prefetch_bytes,
-    pthread_mutex_init,
-    pthread_mutex_lock,
-    pthread_mutex_unlock,
-    pthread_rwlock_init,
-    pthread_rwlock_rdlock,
-    pthread_rwlock_unlock,
-    pthread_rwlock_wrlock,
     record_at,
     row_at,
     scramble,
     set_shared_bit,
+    unlock,
 )
 
 import numpy as np
@@ -47,11 +44,17 @@ cdef inline uint64_t home(uint64_t key, uint64_t bucket_count) noexcept nogil:
     return (scramble(key) >> 32) * bucket_count >> 32
 
 
+cdef int raise_if(bint damaged) except -1 nogil:
+    if damaged:
+        with gil:
+            raise CorruptFile("the index file is damaged: a vector does not match its checksum")
+    return 0
+
+
 @cython.final
 cdef class Table:
     def __init__(self, Codec codec not None):
-        pthread_rwlock_init(&self.lock, NULL)
-        pthread_mutex_init(&self.turnstile, NULL)
+        init_lock(&self.lock)
         self.codec, self.layout = codec, &codec.layout
         self.used = self.first_vacant = 1
         self.hidden = np.empty(0, np.uint32)
@@ -62,20 +65,6 @@ cdef class Table:
     @property
     def nbytes(self):
         return self.records.nbytes + self.rows.nbytes + self.visible_array.nbytes + self.buckets_array.nbytes
-
-    cdef void lock_shared(self) noexcept nogil:
-        # A waiting writer holds the turnstile, so a stream of searches cannot starve it.
-        pthread_mutex_lock(&self.turnstile)
-        pthread_rwlock_rdlock(&self.lock)
-        pthread_mutex_unlock(&self.turnstile)
-
-    cdef void lock_exclusive(self) noexcept nogil:
-        pthread_mutex_lock(&self.turnstile)
-        pthread_rwlock_wrlock(&self.lock)
-        pthread_mutex_unlock(&self.turnstile)
-
-    cdef void unlock(self) noexcept nogil:
-        pthread_rwlock_unlock(&self.lock)
 
     cdef Slot *bucket_of(self, uint64_t key) noexcept nogil:
         """The bucket that holds the key's slot, or the empty one that would."""
@@ -125,11 +114,6 @@ cdef class Table:
                 if self.codec.checksum(slots[i]) != record_at(self.layout, slots[i]).checksum:
                     self.damaged = True
 
-    cdef int raise_if_damaged(self) except -1:
-        if self.damaged:
-            raise CorruptFile("the index file is damaged: a vector does not match its checksum")
-        return 0
-
     def verify(self):
         """Check every row that has not been checked yet."""
         cdef Slot slot
@@ -138,7 +122,7 @@ cdef class Table:
                 for slot in range(self.used):
                     if self.codec.checksum(slot) != record_at(self.layout, slot).checksum:
                         self.damaged = True
-            self.raise_if_damaged()
+            raise_if(self.damaged)
             self.unverified = False
 
     cdef int install(self, records, rows) except -1:
@@ -153,7 +137,7 @@ cdef class Table:
             memory[slot] = address(pointers[slot])
         cdef Slot *bucket
         with nogil:
-            self.lock_exclusive()
+            lock_exclusive(&self.lock)
             self.layout.records, self.layout.rows = <unsigned char *>memory[0], <unsigned char *>memory[1]
             self.visible, self.buckets = <uint64_t *>memory[2], <Slot *>memory[3]
             self.capacity, self.bucket_count = capacity, 2 * capacity
@@ -165,7 +149,8 @@ cdef class Table:
                     set_shared_bit(self.visible, slot)
                     count += 1
             self.count = count  # In one step, since it is read with no lock.
-            self.unlock()
+            self.revision += 1
+            unlock(&self.lock)
         self.records, self.rows, self.visible_array, self.buckets_array = pointers
         return 0
 
@@ -173,7 +158,7 @@ cdef class Table:
         self.codec.centre[:] = centre
         self.used, self.unverified = len(records), True
         self.install(records, rows)
-        self.raise_if_damaged()
+        raise_if(self.damaged)
 
     def grow(self, Py_ssize_t capacity):
         self.install(grown(self.records, capacity), grown(self.rows, capacity))
@@ -210,7 +195,7 @@ cdef class Table:
         cdef Slot *bucket
         cdef Slot old
         with nogil:
-            self.lock_exclusive()
+            lock_exclusive(&self.lock)
             for i in range(count):
                 bucket = self.bucket_of(record_at(self.layout, slots[i]).key)
                 old, bucket[0] = bucket[0], slots[i]
@@ -220,7 +205,8 @@ cdef class Table:
                     slots[replaced] = old
                     replaced += 1
             self.count += count - replaced
-            self.unlock()
+            self.revision += 1
+            unlock(&self.lock)
         self.hidden = self.hidden[:replaced]
 
     def withdraw(self, keys):
@@ -231,7 +217,7 @@ cdef class Table:
         cdef Slot *slots = <Slot *>address(withdrawn)
         cdef Slot *bucket
         with nogil:
-            self.lock_exclusive()
+            lock_exclusive(&self.lock)
             for i in range(count):
                 bucket = self.bucket_of(key[i])
                 if bucket[0]:
@@ -240,7 +226,8 @@ cdef class Table:
                     clear_shared_bit(self.visible, bucket[0])
                     self.empty_bucket(bucket)
             self.count -= found
-            self.unlock()
+            self.revision += 1
+            unlock(&self.lock)
         self.hidden = withdrawn[:found]
 
     def wipe(self):
@@ -248,12 +235,12 @@ cdef class Table:
         cdef const Slot *slots = <Slot *>address(self.hidden)
         cdef Py_ssize_t i, count = len(self.hidden)
         with nogil:
-            self.lock_exclusive()
+            lock_exclusive(&self.lock)
             for i in range(count):
                 memset(record_at(self.layout, slots[i]), 0, self.layout.record_bytes)
                 memset(row_at(self.layout, slots[i]), 0, self.layout.row_bytes)
                 self.first_vacant = min(self.first_vacant, slots[i])
-            self.unlock()
+            unlock(&self.lock)
         self.hidden = self.hidden[:0]
 
     def recentre(self, centre):
@@ -263,13 +250,13 @@ cdef class Table:
         cdef Py_ssize_t i
         with nogil:
             self.codec.open_probe(&probe)
-            self.lock_exclusive()
+            lock_exclusive(&self.lock)
             for i in range(self.codec.dim):
                 self.codec.origin[i] = origin[i]
             for i in range(self.used):
                 if bit_at(self.visible, i):
                     self.codec.write_code(&probe, i)
-            self.unlock()
+            unlock(&self.lock)
             free(probe.values)
 
     def slots_of(self, keys):
@@ -279,9 +266,9 @@ cdef class Table:
         found = np.empty(count, np.uint32)
         cdef Slot *slots = <Slot *>address(found)
         with nogil:
-            self.lock_shared()
+            lock_shared(&self.lock)
             self.find(key, count, slots)
-            self.unlock()
+            unlock(&self.lock)
         return found
 
     # The rest is for the writer alone.
