@@ -64,7 +64,7 @@ cdef inline bint is_alphanumeric(byte value) noexcept:
     return c'a' <= (value | 0x20) <= c'z' or c'0' <= value <= c'9' or value == c'_' or value >= 0x80
 
 
-cdef inline Py_ssize_t whole_characters(const byte* data, Py_ssize_t start, Py_ssize_t end) noexcept:
+cdef inline Py_ssize_t whole_characters(const byte* data, Py_ssize_t start, Py_ssize_t end) noexcept nogil:
     """`end`, or the start of a UTF-8 character that `end` cuts."""
     cdef Py_ssize_t back
     cdef byte lead

@@ -10,7 +10,9 @@ cdef enum:
     REPLACEMENT = 0xFFFD
 
 
-cdef inline Py_ssize_t plain_until(const byte* data, Py_ssize_t pos, Py_ssize_t end, byte quote) noexcept:
+cdef inline Py_ssize_t plain_until(
+    const byte* data, Py_ssize_t pos, Py_ssize_t end, byte quote
+) noexcept nogil:
     """The first quote, backslash or control character, testing eight bytes at a time."""
     cdef uint64_t ones = 0x0101010101010101ULL
     cdef uint64_t word, below

@@ -25,3 +25,9 @@ cdef class Event:
         fields = {key: getattr(self, key) for key in ("name", "arguments", "text", "reason")}
         shown = [f", {key}={value!r}" for key, value in fields.items() if value]
         return f"Event({self.kind!r}{''.join(shown)})"
+
+
+@cython.no_gc
+@cython.freelist(8)
+cdef class Outbox:
+    pass

@@ -8,31 +8,21 @@ Bytes are read once, or twice if they were held as a possible call and turn out 
 
 cimport cython
 from cpython.mem cimport PyMem_Free
-from cpython.object cimport PyObject
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize, PyUnicode_DecodeUTF8
 from libc.string cimport memmove
 
-from apollia_core.toolcalls.buffer cimport (
-    Buffer, append, append_escaped, byte, is_alphanumeric, is_space, put, whole_characters
-)
-from apollia_core.toolcalls.events cimport Event, is_abandoned, set_text
-from apollia_core.toolcalls.literals cimport (
-    BARE_KEYS, DONE, FAILED, PYTHON, PYTHON_CALL, STRICT_JSON, Scanner
-)
-from apollia_core.toolcalls.skipping cimport Skipper
+from apollia_core.toolcalls.buffer cimport append, is_alphanumeric, is_space, put, whole_characters
+from apollia_core.toolcalls.events cimport Event, emit, set_text, take
+from apollia_core.toolcalls.literals cimport BARE_KEYS, DONE, FAILED, PYTHON_CALL, STRICT_JSON
 from apollia_core.toolcalls.states cimport (
     FIELDS, GAP, HEADER, ID, IS_STRING, JSON, JSON_KEY, JSON_NAME, JSON_UNUSED, KEY, KEYWORDS, MARKUP, NAME,
-    NO_MATCH, NONE, PARTIAL, RAW, REASONING, SKIP, TEXT, Machine, Slot, State, compare, machine_for, match
+    NO_MATCH, NONE, PARTIAL, RAW, REASONING, SKIP, TEXT, machine_for, match
 )
 
 import json
 import re
 
-from apollia_core.toolcalls.schemas import parameter_types, schemas_by_name, type_of
-
-cdef enum:
-    MAX_BYTES = 64 << 20
-    MAX_WORD_BYTES = 1024
+from apollia_core.toolcalls.schemas import parameter_types, schemas_by_name
 
 MAX_CALL_BYTES = MAX_BYTES
 cdef object RECIPIENT = re.compile(r"to=(functions\.)?([^\s<]*)")
@@ -45,45 +35,11 @@ cdef frozenset NEVER_STRING = frozenset({"integer", "number", "boolean", "null",
 cdef class ToolCallParser:
     """Parses one reply. `tools` gives the types of arguments in dialects that do not quote strings."""
 
-    cdef Machine machine
-    cdef State state
-    cdef Scanner scanner
-    cdef dict schemas
-    cdef list events
-    # What the last two calls returned. Allocation is most of a chunk's cost, so, like zip() with its tuple,
-    # the parser reuses a result that the caller has let go.
-    cdef list last, before_last
-    cdef bint is_closed, is_overflowed
-
-    cdef Buffer input
-    cdef object borrowed  # the chunk that `input` points into, during _run_in_place
-    cdef Py_ssize_t pos  # the next byte to read
-    cdef Py_ssize_t mark  # where the current gap, word or raw value starts
-    cdef Py_ssize_t begin  # where the current call's markup starts
-    cdef bint in_slot
-
-    # Calls inside reasoning, which are calls only if the output ends with them.
-    cdef list held
-    cdef Py_ssize_t held_from
-    # Where text would resume while a call with no marker may still turn out to be prose, or -1.
-    cdef Py_ssize_t unsure_from
-
-    cdef str name, key
-    cdef dict arguments
-    cdef bint is_announced
-    cdef Buffer json  # arguments not yet sent, for notations other than JSON
-    cdef Py_ssize_t json_from, json_to  # the same for JSON, within `input`
-    cdef frozenset types  # of the raw value being read
-    cdef Py_ssize_t raw_sent, lookahead
-
-    cdef Skipper skipper  # of a broken call
-    cdef str reason
-    cdef bint just_failed
-
     def __cinit__(self, dialect, tools=None, *, bint reasoning_open=False):
         self.machine = machine_for(dialect)
         self.state = self.machine.reasoning if reasoning_open else self.machine.start
         self.scanner = Scanner.__new__(Scanner)
+        self.outbox = Outbox.__new__(Outbox)
         self.unsure_from = -1
         if tools is not None and not self.machine.quotes_strings:
             self.schemas = schemas_by_name(tools)
@@ -114,7 +70,7 @@ cdef class ToolCallParser:
                 memmove(self.input.data, self.input.data + settled, self.input.size)
         else:
             self._run_in_place(chunk, text, size)
-        return self._take_events()
+        return take(self.outbox)
 
     def close(self):
         """End the output, and return what was held back."""
@@ -123,7 +79,7 @@ cdef class ToolCallParser:
             self._run()
             while not self.is_overflowed and self._end():
                 self._run()
-        return self._take_events()
+        return take(self.outbox)
 
     cdef int _run_in_place(self, object chunk, const char* text, Py_ssize_t size) except -1:
         """With nothing left from earlier chunks, read this one where it is and copy only its open end."""
@@ -143,7 +99,7 @@ cdef class ToolCallParser:
 
     cdef inline Py_ssize_t _drop_settled(self) noexcept:
         """Count offsets from the first byte that may be needed again, and return where that was."""
-        if self.state.kind > GAP or self.held is not None:
+        if self.state.kind > GAP or self.outbox.held is not None:
             return 0
         cdef Py_ssize_t settled = self.mark if self.state.kind == GAP else self.pos
         self.input.size -= settled
@@ -171,7 +127,7 @@ cdef class ToolCallParser:
                 goes_on = self._prose()
             if self.state.kind > GAP and self.pos - self.begin > MAX_BYTES:
                 # Nothing says where such a call ends, so all that follows it is dropped too.
-                self.is_overflowed, self.held = True, None
+                self.is_overflowed, self.outbox.held = True, None
                 self.reason = f"the call is larger than {MAX_BYTES} bytes"
                 self.pos = self.begin + MAX_WORD_BYTES
                 self.is_announced = False
@@ -186,8 +142,8 @@ cdef class ToolCallParser:
         self.pos = self.input.size
         if in_gap and self.state is self.machine.start:
             self._emit_text("text", self.mark, self.pos)
-        elif self.held is not None and (in_gap or not self.state.unfinished):
-            self.events = self._take_events() + self.held
+        elif self.outbox.held is not None and (in_gap or not self.state.unfinished):
+            self.outbox.events = take(self.outbox) + self.outbox.held
         elif self.state.kind == SKIP:
             self._report()
         elif self.state.unfinished or self.in_slot or self.unsure_from >= 0 or (
@@ -202,39 +158,15 @@ cdef class ToolCallParser:
     cdef inline str _decode(self, Py_ssize_t start, Py_ssize_t end):
         return PyUnicode_DecodeUTF8(<const char*>self.input.data + start, end - start, "replace")
 
-    cdef inline list _take_events(self):
-        if self.events is None:
-            return []
-        self.before_last, self.last, self.events = self.last, self.events, None
-        return self.last
-
-    cdef inline Event _emit(self, str kind):
-        cdef Event event
-        if self.events is None and self.held is None and is_abandoned(<PyObject*>self.before_last):
-            self.events = self.before_last
-            event = <Event>self.events[0]
-            if event.kind is kind and event.values is None:
-                return event
-            self.events = None
-        event = Event.__new__(Event)
-        event.kind, event.name, event.reason = kind, "", ""
-        if self.held is not None:
-            self.held.append(event)
-        elif self.events is None:
-            self.events = [event]
-        else:
-            self.events.append(event)
-        return event
-
     cdef int _emit_text(self, str kind, Py_ssize_t start, Py_ssize_t end) except -1:
         if end > start:
-            set_text(self._emit(kind), self.input.data + start, end - start, self.borrowed)
+            set_text(emit(self.outbox, kind), self.input.data + start, end - start, self.borrowed)
         return 0
 
     cdef int _announce(self) except -1:
         if self.name is not None and not self.is_announced:
             self.is_announced, self.unsure_from = True, -1
-            self._emit("call_start").name = self.name
+            emit(self.outbox, "call_start").name = self.name
         return 0
 
     cdef int _send_arguments(self, bint is_last) except -1:
@@ -242,7 +174,7 @@ cdef class ToolCallParser:
         if self.json.size:
             end = self.json.size if is_last else whole_characters(self.json.data, 0, self.json.size)
             if end:
-                set_text(self._emit("arguments"), self.json.data, end, None)
+                set_text(emit(self.outbox, "arguments"), self.json.data, end, None)
                 self.json.size -= end
                 memmove(self.json.data, self.json.data + end, self.json.size)
         elif self.json_to > self.json_from:
@@ -265,7 +197,7 @@ cdef class ToolCallParser:
         elif self.key is not None:
             put(&self.json, c'}')
         self._send_arguments(True)
-        event = self._emit("call")
+        event = emit(self.outbox, "call")
         event.name, event.values = self.name, self.arguments
         self._forget_call()
         self.begin, self.just_failed = self.pos, False
@@ -294,7 +226,7 @@ cdef class ToolCallParser:
     cdef int _fail(self, str reason) except -1:
         cdef State state = self.state
         cdef bint in_literal = self.in_slot and state.slot >= JSON
-        if self.held is not None:
+        if self.outbox.held is not None:
             # A half-written draft may have swallowed the end of the reasoning.
             found = self.input.data[self.begin:self.pos].find(self.machine.reasoning_end)
             if found >= 0:
@@ -315,7 +247,7 @@ cdef class ToolCallParser:
 
     cdef int _release(self) except -1:
         """What was held was only reasoning."""
-        self.held = None
+        self.outbox.held = None
         self._forget_call()
         self.pos = whole_characters(self.input.data, self.held_from, self.pos)
         self.state = self.machine.reasoning
@@ -324,7 +256,7 @@ cdef class ToolCallParser:
     cdef int _report(self) except -1:
         cdef Event event
         if self.reason is not None:
-            event = self._emit("malformed")
+            event = emit(self.outbox, "malformed")
             event.reason = self.reason
             set_text(event, self.input.data + self.begin, self.pos - self.begin, self.borrowed)
         self.begin, self.just_failed = self.pos, True
@@ -357,7 +289,7 @@ cdef class ToolCallParser:
         if edge < 0:
             return False
         if state.kind == REASONING and (<State>state.targets[edge]).kind == MARKUP:
-            self.held, self.held_from = [], pos
+            self.outbox.held, self.held_from = [], pos
         self._take(edge)
         return True
 
@@ -376,7 +308,7 @@ cdef class ToolCallParser:
             if self.state.markers[edge].size == 1 and self.input.data[self.pos] in b"{[":
                 self.unsure_from = text_from
             self._take(edge)
-        elif self.held is not None:
+        elif self.outbox.held is not None:
             self._release()
         else:
             self.pos, self.state = text_from, self.machine.text
@@ -510,61 +442,17 @@ cdef class ToolCallParser:
         if self.types is None:
             self.types = parameter_types((self.schemas or {}).get(self.name, {}), self.key)
         append(&self.json, <const char*>prefix, len(prefix))
-        if self.types == ONLY_STRING:
-            self.types = ONLY_STRING
-            put(&self.json, c'"')
-        self.in_slot, self.raw_sent, self.lookahead = True, -1, 0
+        self.raw = RawReader(self.state, self.types, self.scanner)
+        self.in_slot, self.types = True, None
         return 0
 
     cdef bint _raw(self) except -1:
-        cdef const byte* data = self.input.data
-        cdef const byte* tag = self.state.delimiter
-        cdef Py_ssize_t size = len(self.state.delimiter)
-        cdef Py_ssize_t end
-        cdef int found = NO_MATCH
-        if self.raw_sent < 0:
-            self.pos = self.mark = self.raw_sent = self.pos + (self.state.padded and data[self.pos] == c'\n')
-        while found == NO_MATCH and self.pos < self.input.size:
-            found = compare(data + self.pos, self.input.size - self.pos, tag, size)
-            if found == 0:  # The tag counts only before another parameter or the end of the call.
-                self.lookahead = self._after_space(max(self.lookahead, self.pos + size))
-                found = PARTIAL
-                if self.lookahead < self.input.size:
-                    found = self._match(self.state.after_slot, self.lookahead, False)
-            self.pos += found == NO_MATCH
-        end = self.pos - (self.state.padded and self.pos > self.mark and data[self.pos - 1] == c'\n')
-        if self.types is ONLY_STRING:
-            append_escaped(&self.json, data + self.raw_sent, end - self.raw_sent)
-            self.raw_sent = end
-        if found < 0:
+        self.pos = self.raw.read(self.input.data, self.pos, self.input.size, &self.json)
+        if not self.raw.is_done:
             return False
-        if self.types is ONLY_STRING:
-            self.arguments[self.key] = self._decode(self.mark, end)
-            put(&self.json, c'"')
-        else:
-            self.arguments[self.key] = self._typed(end)
-        self.pos, self.types = self.lookahead, None
+        self.arguments[self.key] = self.raw.value
         self._enter(self.state.after_slot)
         return True
-
-    cdef object _typed(self, Py_ssize_t end):
-        """The raw value as a literal if it is one that its types allow, and else as a string."""
-        cdef const byte* data = self.input.data
-        cdef bytes text = data[self.mark:end].strip() + b"   "  # Quotes and numbers look ahead.
-        cdef Py_ssize_t before = self.json.size
-        cdef Py_ssize_t stop
-        for notation in (STRICT_JSON, PYTHON):
-            self.scanner.begin(notation, None, &self.json)
-            stop = self.scanner.scan(text, 0, len(text))
-            if self.scanner.step == DONE and stop == len(text) - 3:
-                kind = type_of(self.scanner.value)
-                if "string" not in self.types or (kind != "string" and kind in self.types):
-                    return self.scanner.value
-            self.json.size = before
-        put(&self.json, c'"')
-        append_escaped(&self.json, data + self.mark, end - self.mark)
-        put(&self.json, c'"')
-        return self._decode(self.mark, end)
 
     cdef bint _skip(self) except -1:
         cdef Skipper skipper = self.skipper

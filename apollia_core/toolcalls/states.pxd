@@ -41,7 +41,9 @@ cdef class Machine:
 cdef Machine machine_for(object dialect)
 
 
-cdef inline int compare(const byte* data, Py_ssize_t size, const byte* text, Py_ssize_t length) noexcept:
+cdef inline int compare(
+    const byte* data, Py_ssize_t size, const byte* text, Py_ssize_t length
+) noexcept nogil:
     """0 if `data` starts with `text`."""
     cdef Py_ssize_t i
     for i in range(length):
@@ -52,7 +54,7 @@ cdef inline int compare(const byte* data, Py_ssize_t size, const byte* text, Py_
     return 0
 
 
-cdef inline int match(State state, const byte* data, Py_ssize_t size, bint is_final) noexcept:
+cdef inline int match(State state, const byte* data, Py_ssize_t size, bint is_final) noexcept nogil:
     """The index of the longest marker that `data` starts with. `size` is at least 1."""
     cdef int index, result
     if state.begins_marker[data[0]]:

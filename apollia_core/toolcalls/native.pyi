@@ -1,0 +1,1 @@
+"""Holds only what other Cython code cimports."""

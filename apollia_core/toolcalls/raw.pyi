@@ -1,0 +1,1 @@
+"""Holds only what the parser cimports."""
