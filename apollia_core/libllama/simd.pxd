@@ -45,3 +45,6 @@ cdef extern from "engine/kernels.h" nogil:
 
     const apollia_kernels *apollia_portable_kernels()
     const apollia_kernels *apollia_best_kernels()
+
+
+cdef const apollia_kernels *choose_kernels(bint portable) except NULL

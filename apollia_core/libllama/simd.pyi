@@ -1,0 +1,1 @@
+"""Holds only what the graph hook and the sampler cimport."""
