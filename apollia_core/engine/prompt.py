@@ -14,9 +14,9 @@ from collections import OrderedDict
 from dataclasses import dataclass, replace
 from typing import Any
 
+from apollia_core.engine.aids import aids_for
 from apollia_core.engine.template import ChatTemplate, ChatTemplateError, weight
 from apollia_core.engine.template_format import ChatFormat, recognise
-from apollia_core.engine.tool_prompt import ANSWER_LEAD
 from apollia_core.errors import ContextOverflow, ModelLoadError, UnsupportedContent
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
@@ -31,10 +31,6 @@ _CACHED_CHARACTERS = 1 << 23
 # Text averages about 4 characters a token, so a prompt past this bound is not worth tokenising.
 _MAX_CHARACTERS_PER_TOKEN = 16
 _ALWAYS_COUNTED = 200_000
-# SmolLM2-1.7B calls tools that do not fit, though far less surely than those that do. This much comes
-# off the logit of opening a reply with a call. The smaller sizes are unsure of every call.
-_CALL_RELUCTANCE = 2.5
-_SMOLLM2_1_7B_WIDTH = "2048"
 _CHATML = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n\n"
@@ -49,9 +45,8 @@ class Prompt:
     may_reason: bool = False  # whether the reply can open a reasoning block itself
     # With tool_choice="none" the tools stay in the prompt, to keep it cached, and their markup is refused.
     forbidden: tuple[Syntax, ...] = ()
-    opening_bias: tuple[int, float] | None = (
-        None  # a token, and what to add to its logit as the reply's first
-    )
+    # A token, and what to add to its logit as the reply's first.
+    opening_bias: tuple[int, float] | None = None
 
 
 class PromptBuilder:
@@ -75,12 +70,14 @@ class PromptBuilder:
             for token in (vocabulary.bos, vocabulary.eos)
         )
 
+        aids = aids_for(model)
+
         def format_of(source: str) -> ChatFormat:
             try:
                 template = ChatTemplate(source, bos_token=bos, eos_token=eos)
             except ChatTemplateError as error:
                 raise ModelLoadError(f"cannot use {model.path}: {error}") from error
-            return recognise(template, dialect, vocabulary.markers)
+            return replace(recognise(template, dialect, vocabulary.markers), answer_lead=aids.answer_lead)
 
         self._chat = format_of(source or _CHATML)
         tool_source = model.metadata("tokenizer.chat_template.tool_use")
@@ -90,9 +87,9 @@ class PromptBuilder:
         else:
             logger.info("%s has no known way to call tools; using a tool prompt", model.path)
         self._reluctance = None
-        if self._tool_chat.leads_answers and model.metadata("llama.embedding_length") == _SMOLLM2_1_7B_WIDTH:
+        if aids.call_reluctance:
             opener = self._tool_chat.dialect.syntaxes[0].opener
-            self._reluctance = vocabulary.tokenize(opener)[0], -_CALL_RELUCTANCE
+            self._reluctance = vocabulary.tokenize(opener)[0], -aids.call_reluctance
         self._marker_beginnings = {
             text[:size]
             for text in vocabulary.markers
@@ -121,7 +118,8 @@ class PromptBuilder:
         except RecursionError:
             raise ValueError("a message or a tool's schema is nested too deeply") from None
         text = chat.render(messages, [ToolSpec(*tool) for tool in tools], request.thinking)
-        if text.endswith(ANSWER_LEAD):  # Its two line breaks are two tokens once a word follows them.
+        if chat.answer_lead and text.endswith(chat.answer_lead):
+            # Its two line breaks are two tokens once a word follows them.
             tokens = self._tokenize(text[:-1]) + self._vocabulary.tokenize_continuation(text[-1])
         else:
             tokens = self._tokenize(text)

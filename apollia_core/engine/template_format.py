@@ -66,8 +66,7 @@ class ChatFormat:
     writes_results: bool = True
     has_system_role: bool = True
     wants_json_text: bool = False  # for a call's arguments, in place of a mapping
-    # SmolLM2 was never trained on results. Unless its answer is begun for it, it repeats the call forever.
-    leads_answers: bool = False
+    answer_lead: str = ""  # begins each reply to successful results
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[ToolSpec] = (), thinking: bool | None = None
@@ -84,8 +83,8 @@ class ChatFormat:
         if not self.writes_calls:
             messages = calls_as_text(messages, self.dialect.syntaxes[0])
         lead = ""
-        if self.leads_answers:
-            messages, lead = with_answer_leads(messages)
+        if self.answer_lead:
+            messages, lead = with_answer_leads(messages, self.answer_lead)
         if not self.writes_results:
             messages = results_as_text(messages)
         if not self.has_system_role:
@@ -131,8 +130,7 @@ def recognise(
     """`markers` are the vocabulary's. With a `dialect`, only its variant is left to find."""
     candidates = list(DIALECTS.values()) if dialect is None else [find_dialect(dialect)]
     system = {"role": "system", "content": "Probe rules."}
-    is_smollm2 = "named SmolLM," in template.source and "tools" not in template.source
-    chat = ChatFormat(template, leads_answers=is_smollm2)
+    chat = ChatFormat(template)
     chat = replace(
         chat,
         has_system_role=system["content"] in _try(chat, [system, _QUESTION], ()),

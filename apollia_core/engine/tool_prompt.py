@@ -18,7 +18,6 @@ _INSTRUCTIONS = (
 )
 _EXAMPLES = [ToolCall("a1b2c3d4e", name, {"key": "value"}) for name in ("first_tool", "second_tool")]
 _AFTER_RESULTS = "Answer my question in plain text, using this result."
-ANSWER_LEAD = "Here is the answer in plain words:\n\n"
 _AFTER_ERROR = "Correct the call, or tell me in plain text what went wrong."
 
 
@@ -72,14 +71,14 @@ def results_as_text(messages: Sequence[Message]) -> list[Message]:
     return plain
 
 
-def with_answer_leads(messages: Sequence[Message]) -> tuple[list[Message], str]:
-    """Start each reply to successful results with a lead into prose, and return the next reply's lead."""
+def with_answer_leads(messages: Sequence[Message], answer_lead: str) -> tuple[list[Message], str]:
+    """Start each reply to successful results with `answer_lead`, and return the next reply's lead."""
     led, lead = [], ""
     for is_result, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         turns = list(group)
         if lead and turns[0]["role"] == "assistant":
             turns[0] = turns[0] | {"content": lead + turns[0]["content"]}
-        lead = ANSWER_LEAD if is_result and not any(turn.get("is_error") for turn in turns) else ""
+        lead = answer_lead if is_result and not any(turn.get("is_error") for turn in turns) else ""
         led += turns
     return led, lead
 

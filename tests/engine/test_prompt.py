@@ -3,8 +3,8 @@ import dataclasses
 
 import pytest
 
+from apollia_core.engine.aids import aids_for
 from apollia_core.engine.prompt import PromptBuilder
-from apollia_core.engine.tool_prompt import ANSWER_LEAD
 from apollia_core.errors import ContextOverflow, ModelLoadError, UnsupportedContent
 from apollia_core.libllama.library import api
 from apollia_core.libllama.model import Model
@@ -111,7 +111,8 @@ def test_a_model_without_tool_support_gets_a_prompt_that_each_step_extends(model
         second = prompts.build(dataclasses.replace(request, tool_choice=choice))
         assert second.tokens[: len(first.tokens + generated)] == first.tokens + generated
         assert bool(second.dialect.syntaxes) == (choice == "auto")
-    assert text_of(vocabulary, second.tokens).endswith(ANSWER_LEAD)
+    assert text_of(vocabulary, second.tokens).endswith(f"assistant\n{aids_for(model).answer_lead}")
+    assert aids_for(model).answer_lead
     later = [{"role": "assistant", "content": "It is noted."}, {"role": "user", "content": "Thanks."}]
     third = prompts.build(dataclasses.replace(request, messages=[*request.messages, *later]))
     answered = second.tokens + vocabulary.tokenize("It is noted.")
