@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import importlib.metadata
 import json
-import os
 import platform
 import re
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from typing import Any
 import psutil
 
 from apollia_core.bench.suite import Metric, Report, Result, Settings
+from apollia_core.models.cache import cache_root
 
 FORMAT = 1
 
@@ -76,6 +76,6 @@ def load(path: Path) -> list[Report]:
 
 def cache_folder() -> Path:
     """Where downloaded data and resumable results are kept."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "apollia_core" / "bench"
+    folder = cache_root() / "bench"
     folder.mkdir(parents=True, exist_ok=True)
     return folder
