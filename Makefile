@@ -8,7 +8,7 @@ export CMAKE_ARGS := -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDI
 COMPILED := $(shell find apollia_core -name '*.pyx' -o -name '*.pxd')
 BUILD_INPUTS := pyproject.toml setup.py $(COMPILED) $(shell find csrc -type f)
 
-.PHONY: demo test lint gates fuzz real-servers
+.PHONY: demo test lint gates fuzz asan tsan check-install crowd ray real-servers
 
 demo: .venv/base
 	$(BIN)/python examples/delivery.py $(ORDER)
@@ -19,7 +19,7 @@ test: .venv/dev
 lint: .venv/dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/cython-lint $(COMPILED)
+	$(BIN)/cython-lint $(COMPILED) $(wildcard examples/native/*.pyx tests/native/*.pyx)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
@@ -27,7 +27,27 @@ gates: .venv/dev
 	$(BIN)/pytest benchmarks
 
 fuzz: .venv/dev
-	$(BIN)/python scripts/fuzz_parser.py
+	$(BIN)/python scripts/sanitize.py address scripts/fuzz_parser.py
+
+# The tests of all compiled code, under AddressSanitizer and UBSan.
+asan: .venv/dev
+	$(BIN)/python scripts/sanitize.py address -m pytest tests/streaming tests/toolcalls tests/memory/index \
+		tests/native tests/libllama tests/engine/test_sampler.py tests/engine/test_scheduler.py
+
+tsan: .venv/dev
+	$(BIN)/python scripts/sanitize.py thread -m pytest tests/streaming tests/native/test_cimport.py \
+		tests/memory/index/test_changes.py
+
+# Installs the last commit by each route, on the oldest and the newest Python.
+PYTHONS ?= python3.11 python3.15
+check-install:
+	$(PYTHON) scripts/check_install.py $(PYTHONS)
+
+crowd: .venv/dev
+	$(BIN)/pytest -s tests/serve/crowd.py
+
+ray: .venv/dev
+	$(BIN)/pytest -s tests/serve/on_ray.py
 
 # Needs ollama and llama-server on the PATH.
 real-servers: .venv/dev

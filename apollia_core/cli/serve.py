@@ -1,0 +1,108 @@
+"""The `serve` command."""
+
+from __future__ import annotations
+
+import re
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+_COUNT = click.IntRange(min=1)
+
+
+@click.command()
+@click.option(
+    "-m",
+    "--model",
+    metavar="REF",
+    help="A .gguf file, a folder of safetensors or owner/repo[:QUANT]. Default: SmolLM2-1.7B-Instruct.",
+)
+@click.option("--embedding-model", metavar="REF", help="Default: a multilingual MiniLM, loaded on first use.")
+@click.option(
+    "--config",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A TOML file of models and backends. Its default backend answers.",
+)
+@click.option("--name", "names", multiple=True, help="A name by which clients may ask for the model.")
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs an API key.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks one.")
+@click.option(
+    "--api-key",
+    envvar="APOLLIA_API_KEY",
+    show_envvar=True,
+    help="Prefer the variable: other users of the machine can read a command line.",
+)
+@click.option("--allow-host", multiple=True, metavar="NAME", help="A name that clients reach the server by.")
+@click.option("--allow-origin", multiple=True, metavar="URL", help="A web origin whose pages may call it.")
+@click.option("--max-requests", type=_COUNT, help="Running or queued; more get 429. Default: 256.")
+@click.option("--max-body-bytes", type=_COUNT, help="A larger body gets 413. Default: 8 MiB.")
+@click.option(
+    "--drain-secs",
+    type=click.IntRange(min=0),
+    default=25,
+    show_default=True,
+    help="How long requests have to finish after SIGTERM.",
+)
+@click.option("--context-length", type=_COUNT, help="The most tokens in one request.")
+@click.option("--cache-tokens", type=_COUNT, help="The size of the shared KV cache.")
+@click.option("--threads", type=_COUNT)
+@click.option("--gpu-layers", type=int)
+@click.option("--prefix-cache-dir", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--dialect", help="The tool-call format, where the model's template does not show it.")
+def serve(
+    model: str | None,
+    embedding_model: str | None,
+    config: Path | None,
+    names: tuple[str, ...],
+    host: str,
+    port: int,
+    api_key: str | None,
+    allow_host: tuple[str, ...],
+    allow_origin: tuple[str, ...],
+    max_requests: int | None,
+    max_body_bytes: int | None,
+    drain_secs: int,
+    **engine: Any,
+) -> None:
+    """Serve a model through OpenAI's HTTP API."""
+    try:
+        from apollia_core.serve.server import Server, bind
+    except ModuleNotFoundError as error:
+        raise click.ClickException(f"{error.name} is missing: pip install 'apollia_core[serve]'") from None
+    from apollia_core.llm.config import load_config
+    from apollia_core.llm.router import LOCAL
+    from apollia_core.models import DEFAULT_CHAT_MODEL, resolve
+    from apollia_core.runtime import Runtime
+    from apollia_core.serve import Settings
+
+    configured = load_config(config) if config else {}
+    model = model or configured.get("model") or (None if configured.get("backends") else DEFAULT_CHAT_MODEL)
+    embedding_model = embedding_model or configured.get("embedding_model")
+    limits: dict[str, Any] = {"max_requests": max_requests, "max_body_bytes": max_body_bytes}
+    settings = Settings(
+        model_names=names,
+        api_key=api_key and api_key.strip(),  # A file of variables may end its lines with CRLF.
+        allowed_hosts=(*allow_host, host) if re.fullmatch(r"[\w.-]+", host) else allow_host,
+        allowed_origins=allow_origin,
+        **{name: limit for name, limit in limits.items() if limit},
+    )
+    # uvicorn takes the signal while it runs, and passes it on once it has drained.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with suppress(KeyboardInterrupt), bind(host, port, settings) as listener:
+        chat_path, embedding_path = (ref and resolve(ref, progress=True) for ref in (model, embedding_model))
+        with Runtime(chat_path, embedding_model=embedding_path, config=config, **engine) as runtime:
+            if not runtime.llm.default_backend:
+                raise ValueError(f"{config} has several backends: name one as default_backend")
+            if embedding_path:
+                runtime.blocking.embed_many([])  # A model that cannot load fails now, not a request.
+            is_local = runtime.llm.default_backend == LOCAL
+            settings = settings.named_after(model if is_local else None, embedding_model)
+            Server(runtime, settings, drain_secs=drain_secs, on_ready=_announce).run([listener])
+
+
+def _announce(url: str) -> None:
+    click.echo(f"Serving at {url}/v1", err=True)
