@@ -21,9 +21,13 @@ cdef class TokenStream:
     cdef list _stops
     cdef object _wake_reader, _wake_writer, _error
 
+    # For one compiled producer, with or without the GIL. `push` never waits, and gives 0 once no more
+    # is wanted. All else here is internal.
     cdef int push(self, const char *data, Py_ssize_t size) except -1 nogil
     cdef int finish(self) except -1 nogil
+
     cdef int _append(self, const char *data, Py_ssize_t size) noexcept nogil
     cdef int _wake(self) except -1 nogil
     cdef bint _is_full(self) noexcept nogil
+    cdef bint _is_readable(self) noexcept
     cdef str _take(self, wake)

@@ -67,7 +67,9 @@ cdef class TokenStream:
     @property
     def stopped_by(self):
         """The stop string that ended the text, or None."""
-        return self._stops[self._stopped_by].decode() if self._stopped_by >= 0 else None
+        with self._lock:
+            found = self._stopped_by
+        return self._stops[found].decode() if found >= 0 else None
 
     def write(self, data):
         """Add bytes, first waiting for room. Returns False once no more are wanted."""
@@ -119,6 +121,10 @@ cdef class TokenStream:
 
     cdef bint _is_full(self) noexcept nogil:
         return not self._closed and self._size - self._held >= self._capacity
+
+    cdef bint _is_readable(self) noexcept:
+        with self._lock:  # A compiled producer does not hold the GIL.
+            return self._closed or self._size > self._held
 
     cdef int _append(self, const char *data, Py_ssize_t size) noexcept nogil:
         cdef Py_ssize_t i, m
@@ -182,7 +188,7 @@ cdef class TokenStream:
         return self
 
     async def __anext__(self):
-        if self._closed or self._size > self._held:
+        if self._is_readable():
             await checkpoint()  # A fast producer must not starve the loop's other tasks.
         while True:
             ready = anyio.Event()
