@@ -28,6 +28,7 @@ class Job:
     stream: TokenStream
     forces_tokens: bool = True
     opening_bias: tuple[int, float] | None = None
+    anchors: tuple[int, ...] = ()  # lengths of the prompt that later requests are likely to start with
     prompt_length: int = field(init=False)
     cached_tokens: int | None = None  # set when first admitted
     forced_tokens: int = 0
