@@ -1,5 +1,4 @@
 # cython: language_level=3, cdivision=True
-# distutils: sources = csrc/engine/avx2.c csrc/engine/portable.c
 # distutils: include_dirs = csrc
 # distutils: extra_compile_args = -O3
 """Puts our kernels into llama.cpp's compute graph.
@@ -22,11 +21,10 @@ from apollia_core.libllama.simd cimport (
     APOLLIA_Q6_K,
     APOLLIA_Q8_0,
     apollia_attention,
-    apollia_best_kernels,
     apollia_format,
     apollia_kernels,
     apollia_matmul,
-    apollia_portable_kernels,
+    choose_kernels,
 )
 
 
@@ -125,7 +123,8 @@ cdef apollia_matmul matmul_of(const Tensor *node) noexcept nogil:
     cdef Tensor *inputs = node.src[1]
     return apollia_matmul(
         weights.data, inputs.data, <float *>node.data,
-        weights.ne[0], weights.ne[1], inputs.ne[1], inputs.nb[1], weights.nb[1], <apollia_format>weights.type,
+        weights.ne[0], weights.ne[1], inputs.ne[1] * inputs.ne[2], inputs.nb[1], weights.nb[1],
+        <apollia_format>weights.type,
     )
 
 
@@ -179,7 +178,9 @@ cdef bint supports_matmul(const Tensor *node) noexcept nogil:
         and weights.extra == NULL and weights.op == OP_NONE  # Stored rows: neither repacked nor a view.
         and node.params.words[1] == 0  # No hint that changes the meaning.
         and weights.ne[1] % APOLLIA_PANEL == 0 and weights.ne[2] * weights.ne[3] == 1
-        and inputs.nb[0] == 4 and inputs.ne[1] > 0 and inputs.ne[2] * inputs.ne[3] == 1
+        and inputs.nb[0] == 4 and inputs.ne[1] * inputs.ne[2] > 0 and inputs.ne[3] == 1
+        # Recurrent layers give each sequence a plane. Evenly spaced, they are just more columns.
+        and (inputs.ne[2] == 1 or inputs.nb[2] == inputs.nb[1] * <size_t>inputs.ne[1])
     )
 
 
@@ -220,7 +221,7 @@ cdef class GraphHook:
     cdef Hook hook
 
     def __init__(self, dict ops, uintptr_t buffer_is_host, int threads, *, bint matmul, bint portable):
-        self.hook.kernels = apollia_portable_kernels() if portable else apollia_best_kernels()
+        self.hook.kernels = choose_kernels(portable)
         self.hook.buffer_is_host = <BufferIsHost>buffer_is_host
         self.hook.attention_op = ops["FLASH_ATTN_EXT"]
         self.hook.matmul_op = ops["MUL_MAT"] if matmul and self.hook.kernels.matmul != NULL else -1
