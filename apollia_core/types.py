@@ -177,4 +177,7 @@ class Stats:
     cache_tokens: int = 0
     threads: int = 0
     kernels: str = ""  # the instruction set of our kernels, or why llama.cpp's are in use
-    prefix_reuse: bool = False  # False for models whose state cannot be cut at any token
+    prefix_reuse: bool = False
+    drafting: Literal["on", "lone requests", "off"] = "off"  # Recurrent models draft for a lone request only.
+    checkpoints: int = 0  # held now, for a model whose state cannot be cut at any token
+    max_running: int = 0  # requests that can share a pass

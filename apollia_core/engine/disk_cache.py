@@ -19,8 +19,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from apollia_core.engine.kv_cache import KvCache, Sequence
 from apollia_core.engine.matching import common_length
-from apollia_core.engine.prefix_tree import PrefixTree, Sequence
 from apollia_core.libllama.context import Context, State
 
 logger = logging.getLogger("apollia_core.engine")
@@ -53,25 +53,25 @@ class DiskCache:
                 if magic == _MAGIC and count <= context.capacity:
                     self._entries[path] = array("i", file.read(4 * count))
 
-    def restore(self, tokens: array[int], cached: int, tree: PrefixTree) -> int:
-        """Bring the start of `tokens` into the tree if a file has more of it. Returns the tokens gained."""
+    def restore(self, tokens: array[int], cached: int, cache: KvCache) -> int:
+        """Bring the start of `tokens` into memory if a file has more of it. Returns the tokens gained."""
         length, path = self._best(tokens)
         if path is None or length < cached + WORTH_RESTORING:
             return 0
         stored, nothing = self._entries[path], array("i")
-        if tree.available(nothing) < len(stored):
+        if cache.available(nothing) < len(stored):
             return 0
         state = self._read(path, stored)
         if state is None:
             del self._entries[path]
             return 0
-        sequence = tree.acquire(nothing)
-        if not (tree.make_room(len(stored)) and self._context.load_state(sequence.id, state)):
-            tree.release(sequence)
+        sequence = cache.acquire(nothing)
+        if not (cache.make_room(len(stored)) and self._context.load_state(sequence.id, state)):
+            cache.release(sequence)
             return 0
-        tree.grow(sequence, len(stored))
-        tree.rewind(sequence, length)
-        tree.retire(sequence, stored)
+        cache.grow(sequence, len(stored))
+        cache.rewind(sequence, length)
+        cache.retire(sequence, stored)
         return length - cached
 
     def save(self, tokens: array[int], sequence: Sequence) -> None:
@@ -91,6 +91,8 @@ class DiskCache:
 
     def _best(self, tokens: array[int]) -> tuple[int, Path | None]:
         matches = [(common_length(stored, tokens), path) for path, stored in list(self._entries.items())]
+        if not self._context.can_rewind:
+            matches = [(length, path) for length, path in matches if length == len(self._entries[path])]
         return max(matches, default=(0, None))
 
     def _read(self, path: Path, tokens: array[int]) -> State | None:

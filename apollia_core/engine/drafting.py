@@ -36,9 +36,10 @@ class PassCost:
         if rows < LARGE_PASS:
             self.fixed = _blend(self.fixed, max(seconds - rows * self.per_row, seconds / 10))
 
-    def break_even(self, streams: int) -> float:
-        """The chance of acceptance at which a guess pays: it costs a row, and saves a share of a pass too."""
-        return self.per_row / (self.per_row + self.fixed / streams) if self.fixed else 1.0
+    def break_even(self, streams: int, rows: int) -> float:
+        """The chance of acceptance at which a guess pays: it risks `rows`, and saves a share of a pass."""
+        risk = rows * self.per_row
+        return risk / (risk + self.fixed / streams) if self.fixed else 1.0
 
 
 def _blend(average: float, value: float) -> float:

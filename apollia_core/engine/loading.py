@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from array import array
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from os import PathLike
 from pathlib import Path
 
+from apollia_core.engine.checkpoints import UNSETTLED_TOKENS
 from apollia_core.engine.disk_cache import DiskCache
 from apollia_core.engine.engine import Engine
 from apollia_core.engine.grammar import Grammars
 from apollia_core.engine.job import Job
+from apollia_core.engine.matching import common_length
 from apollia_core.engine.prompt import Prompt, PromptBuilder
 from apollia_core.engine.sampler import Sampler, Workspace
 from apollia_core.engine.threads import default_threads, memory_limit
@@ -26,8 +30,12 @@ from apollia_core.streaming import TokenStream
 from apollia_core.toolcalls import Dialect
 from apollia_core.types import Optimisations, Request
 
+logger = logging.getLogger("apollia_core.engine")
+
 UNREAD_BYTES = 4096  # A request whose consumer is this far behind waits for it.
 SMALLEST_CACHE, LARGEST_CACHE = 4096, 32_768  # tokens, unless the user sets a size
+FEWEST_SEQUENCES, MOST_SEQUENCES = 16, 128  # Half may run, and checkpoints have the rest.
+STATE_BYTES = 2 << 30  # of recurrent states, on a large machine
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +68,19 @@ def _sizes(model: Model, settings: Settings) -> tuple[int, int]:
     return settings.context_length or min(trained, cache), cache
 
 
+def _sequences(model: Model, threads: int, compute_lock: threading.Lock) -> int:
+    """llama.cpp reserves a whole recurrent state for each sequence id."""
+    if not model.is_recurrent:
+        return MOST_SEQUENCES
+    with closing(Context(model, 1, 1, threads, compute_lock, own_kernels=False)) as context:
+        size = context.probe()
+    count = max(FEWEST_SEQUENCES, min(min(memory_limit() // 8, STATE_BYTES) // size, MOST_SEQUENCES))
+    logger.info(
+        "%s gets %d states of %d KiB, and drafts for lone requests only", model.path, count, size >> 10
+    )
+    return count
+
+
 class LoadedModel:
     def __init__(self, settings: Settings) -> None:
         with ExitStack() as stack:
@@ -68,10 +89,12 @@ class LoadedModel:
             model = Model(path, gpu_layers=settings.gpu_layers, repack=repack)
             stack.callback(model.close)
             self.context_length, cache_tokens = _sizes(model, settings)
+            threads = settings.threads or default_threads()
             context = Context(
                 model,
                 cache_tokens,
-                settings.threads or default_threads(),
+                _sequences(model, threads, settings.compute_lock),
+                threads,
                 settings.compute_lock,
                 own_kernels=settings.optimisations.kernels,
             )
@@ -83,8 +106,9 @@ class LoadedModel:
             self._grammars = Grammars(self._vocabulary)
             self._workspace = Workspace(len(self._vocabulary.pieces))
             self._forces_tokens = settings.optimisations.forced_tokens
+            self._needs_anchors = settings.optimisations.prefix_sharing and not model.can_rewind
             disk = None
-            if settings.prefix_cache_dir and model.can_rewind and settings.optimisations.prefix_sharing:
+            if settings.prefix_cache_dir and settings.optimisations.prefix_sharing:
                 disk = DiskCache(Path(settings.prefix_cache_dir).expanduser(), context)
                 stack.callback(disk.close)
             self.engine = Engine(context, settings.optimisations, disk)
@@ -95,8 +119,9 @@ class LoadedModel:
         """Render, tokenise and compile the grammar, on the calling thread rather than the engine's."""
         prompt = self._prompts.build(request)
         limit = self.context_length
+        tokens = array("i", prompt.tokens)
         return prompt, Job(
-            array("i", prompt.tokens),
+            tokens,
             min(limit, len(prompt.tokens) + (request.max_tokens or limit)),
             self._vocabulary,
             Sampler(self._workspace, request.sampling),
@@ -104,4 +129,13 @@ class LoadedModel:
             TokenStream(request.stop, capacity=UNREAD_BYTES),
             self._forces_tokens,
             prompt.opening_bias,
+            anchors=self._anchors(request, tokens) if self._needs_anchors else (),
         )
+
+    def _anchors(self, request: Request, tokens: array[int]) -> tuple[int, ...]:
+        """The end of the system prompt and tools, wherever the template puts them, and of a user's turn."""
+        system = takewhile(lambda message: message["role"] == "system", request.messages)
+        other = self._prompts.build(replace(request, messages=[*system, {"role": "user", "content": "~"}]))
+        shared = common_length(array("i", other.tokens), tokens)
+        is_users_turn = request.messages[-1]["role"] == "user"
+        return (shared, len(tokens) - UNSETTLED_TOKENS) if is_users_turn else (shared,)

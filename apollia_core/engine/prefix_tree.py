@@ -1,68 +1,27 @@
-"""Which tokens the KV cache holds, and for whom.
-
-A sequence is one of llama.cpp's sequence ids. It holds the cells of a path from the root, and then a
-tail of its own. Every holder of a node holds the same physical cells, so `used` is exact. A finished
-request's sequence stays as an idle holder, until its cells or its id are needed.
-"""
+"""Prefix reuse for plain transformers, whose cache can be shared and cut at any token."""
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
+from apollia_core.engine.kv_cache import KvCache, Node, Sequence
 from apollia_core.engine.matching import common_length
 from apollia_core.libllama.context import Context
 
 
-@dataclass(eq=False, slots=True)
-class Node:
-    tokens: array[int]
-    parent: Node | None
-    children: dict[int, Node] = field(default_factory=dict)
-    holders: set[Sequence] = field(default_factory=set)
-
-
-@dataclass(eq=False, slots=True)
-class Sequence:
-    id: int
-    tip: Node
-    published: int = 0  # tokens on the path to `tip`
-    length: int = 0  # tokens in the cache
-
-    def path(self) -> Iterator[Node]:
-        node = self.tip
-        while node.parent is not None:
-            yield node
-            node = node.parent
-
-
-class PrefixTree:
-    """With `sharing` off nothing is published, so no sequence is ever copied or kept."""
+class PrefixTree(KvCache):
+    """Equal starts are stored once. A finished request's sequence stays as an idle holder of its path."""
 
     def __init__(self, context: Context, *, sharing: bool) -> None:
-        self.sharing = sharing
-        self.used = 0
-        self._context = context
-        self._root = Node(array("i"), None)
+        super().__init__(context, sharing=sharing)
         self._free_ids = list(reversed(range(context.sequences)))
-        self._active: set[Sequence] = set()
-        self._idle: dict[Sequence, None] = {}  # least recently used first
 
     def match(self, tokens: array[int]) -> int:
-        """How many of the first tokens are cached."""
         return sum(length for _, length in self._walk(self._root, tokens, 0))
 
-    def available(self, tokens: array[int]) -> int:
-        """The cells that eviction could offer while the cached start of `tokens` stays."""
-        pinned = dict(self._walk(self._root, tokens, 0))
-        pinned.update((node, len(node.tokens)) for sequence in self._active for node in sequence.path())
-        tails = sum(sequence.length - sequence.published for sequence in self._active)
-        return self._context.capacity - sum(pinned.values()) - tails
-
     def acquire(self, tokens: array[int]) -> Sequence:
-        """A new sequence that holds as many of the first tokens as are cached."""
         if not self._free_ids:
             # Ids run out before cells do: of the older half, give up the one that loses least.
             older = islice(self._idle, len(self._idle) // 2 + 1)
@@ -78,18 +37,10 @@ class PrefixTree:
                 self.release(holder)
         return sequence
 
-    def grow(self, sequence: Sequence, count: int) -> None:
-        sequence.length += count
-        self.used += count
-
-    def rewind(self, sequence: Sequence, length: int) -> None:
-        """Drop the end of the sequence's own tail."""
-        if length < sequence.length:
-            self._context.remove(sequence.id, length)
-            self.grow(sequence, length - sequence.length)
+    def promise(self, sequence: Sequence, length: int) -> int:
+        return length
 
     def publish(self, sequence: Sequence, tokens: array[int]) -> None:
-        """Offer the sequence's tail to others. `tokens` starts with all that it holds."""
         if not self.sharing:
             return
         tokens = tokens[: sequence.length]
@@ -103,7 +54,6 @@ class PrefixTree:
             sequence.published = sequence.length
 
     def retire(self, sequence: Sequence, tokens: array[int]) -> None:
-        """Keep a sequence that is no longer in use for as long as there is room."""
         self.publish(sequence, tokens)
         if sequence.published:
             self._active.remove(sequence)
@@ -112,24 +62,17 @@ class PrefixTree:
             self.release(sequence)
 
     def release(self, sequence: Sequence) -> None:
-        self._context.remove(sequence.id)
-        self.used -= sequence.length - sequence.published
-        for node in sequence.path():
-            node.holders.remove(sequence)
-            if not node.holders and node.parent is not None:
-                del node.parent.children[node.tokens[0]]
-                self.used -= len(node.tokens)
-        self._active.discard(sequence)
-        self._idle.pop(sequence, None)
+        super().release(sequence)
         self._free_ids.append(sequence.id)
 
-    def make_room(self, cells: int) -> bool:
-        """Evict idle sequences, oldest first, until `cells` are free. False if that cannot be."""
-        while self._context.capacity - self.used < cells:
-            if not self._idle:
-                return False
-            self.release(next(iter(self._idle)))
-        return True
+    def worth_storing(self, sequence: Sequence, tokens: array[int]) -> Iterable[Sequence]:
+        return [sequence]
+
+    def _reused_cells(self, tokens: array[int]) -> dict[Node, int]:
+        return dict(self._walk(self._root, tokens, 0))
+
+    def _next_to_evict(self) -> Sequence | None:
+        return next(iter(self._idle), None)
 
     def _walk(self, node: Node, tokens: array[int], start: int) -> Iterator[tuple[Node, int]]:
         """The nodes below `node` that `tokens[start:]` runs through, and how far into each."""

@@ -12,11 +12,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
+from apollia_core.engine.checkpoints import Checkpoints
 from apollia_core.engine.disk_cache import DiskCache
 from apollia_core.engine.drafting import LARGE_PASS, Drafter, PassCost
 from apollia_core.engine.job import Job
+from apollia_core.engine.kv_cache import KvCache, Sequence
 from apollia_core.engine.matching import common_length
-from apollia_core.engine.prefix_tree import PrefixTree, Sequence
+from apollia_core.engine.prefix_tree import PrefixTree
 from apollia_core.errors import ApolliaError
 from apollia_core.libllama.context import Context
 from apollia_core.types import Optimisations, Stats
@@ -54,13 +56,18 @@ class Scheduler:
         self._disk = disk
         self._stats = stats
         self._on_drained = on_drained
-        self._tree = PrefixTree(context, sharing=context.can_rewind and optimisations.prefix_sharing)
-        self._drafter = Drafter() if context.can_rewind and optimisations.drafting else None
+        sharing = optimisations.prefix_sharing
+        self._checkpoints = None if context.can_rewind else Checkpoints(context, sharing=sharing)
+        self._cache: KvCache = self._checkpoints or PrefixTree(context, sharing=sharing)
+        self._max_running = context.sequences // 2
+        self._drafter = Drafter() if optimisations.drafting else None
         self._cost = PassCost()
         self._queued: OrderedDict[Job, None] = OrderedDict()
         self._running: dict[Job, Sequence] = {}  # oldest first
         self._parked: set[Job] = set()
-        stats.prefix_reuse = self._tree.sharing
+        stats.prefix_reuse, stats.max_running = sharing, self._max_running
+        if self._drafter:
+            stats.drafting = "lone requests" if context.is_recurrent else "on"
 
     @property
     def has_work(self) -> bool:
@@ -92,17 +99,21 @@ class Scheduler:
         job.stream.close(error)
 
     def fail(self, error: Callable[[], ApolliaError], *, waiting_too: bool) -> None:
-        """End the running jobs, whose cache state is in doubt."""
+        """End the running jobs and empty the cache, whose state is in doubt."""
         failed = [*self._running, *self._queued, *self._parked] if waiting_too else [*self._running]
-        while self._running:
-            self._tree.release(self._running.popitem()[1])
+        self._running.clear()
+        self._cache.clear()
+        self._count()
         for job in failed:
             self.remove(job, error())
 
     def step(self) -> None:
         self._admit()
+        if self._checkpoints:  # A checkpoint must be asked for before its place has gone by.
+            for job in islice(self._queued, LOOK_AHEAD):
+                self._promised(job)
         shares = self._plan()
-        while not self._tree.make_room(sum(share.rows for share in shares)):
+        while not self._cache.make_room(sum(share.rows for share in shares)):
             if any(share.draft for share in shares):
                 for share in shares:
                     share.draft = []
@@ -121,29 +132,33 @@ class Scheduler:
         for job in list(islice(self._queued, LOOK_AHEAD)):
             unevaluated = sum(len(other.tokens) - held.length for other, held in self._running.items())
             # A job admitted before the batch has room for it would miss what is cached in the meantime.
-            if len(self._running) >= self._context.max_running or unevaluated >= self._context.batch_size:
+            if len(self._running) >= self._max_running or unevaluated >= self._context.batch_size:
                 return
             reusable = job.tokens[:-1]  # The last token is evaluated in any case, for its logits.
-            cached = self._tree.match(reusable)
-            if self._is_being_prefilled(job, cached):
+            cached = self._cache.match(reusable)
+            if self._promised(job) >= cached + WORTH_WAITING_FOR:
                 continue
             needed = len(job.tokens) - cached + unevaluated + GROWTH_ALLOWANCE * len(self._running)
-            if self._running and self._tree.available(reusable) < needed:
+            if self._running and self._cache.available(reusable) < needed:
                 return
             if self._disk:
-                self._stats.restored_tokens += self._disk.restore(reusable, cached, self._tree)
+                self._stats.restored_tokens += self._disk.restore(reusable, cached, self._cache)
             del self._queued[job]
-            sequence = self._running[job] = self._tree.acquire(reusable)
+            sequence = self._running[job] = self._cache.acquire(reusable)
+            if self._checkpoints:
+                self._checkpoints.plan(sequence, job.prompt_length, job.anchors)
             if job.cached_tokens is None:
                 job.cached_tokens = min(sequence.length, job.prompt_length)
                 self._stats.cached_tokens += job.cached_tokens
 
-    def _is_being_prefilled(self, job: Job, cached: int) -> bool:
-        return self._tree.sharing and any(
-            sequence.length < other.prompt_length
-            and common_length(other.tokens, job.tokens) >= cached + WORTH_WAITING_FOR
+    def _promised(self, job: Job) -> int:
+        """How many of the job's first tokens the prompts now being read will offer."""
+        promises = (
+            self._cache.promise(sequence, min(common_length(other.tokens, job.tokens), other.prompt_length))
             for other, sequence in self._running.items()
+            if self._cache.sharing and sequence.length < other.prompt_length
         )
+        return max(promises, default=0)
 
     def _plan(self) -> list[Share]:
         """Streams come first, then prompts in order of arrival, then guesses."""
@@ -153,8 +168,9 @@ class Scheduler:
         def take(jobs: list[Job], rows: int) -> int:
             left = rows
             for job in jobs:
-                pending = len(job.tokens) - self._running[job].length
-                if count := min(pending, left):
+                sequence = self._running[job]
+                pending = len(job.tokens) - sequence.length
+                if count := min(sequence.stops[0] - sequence.length if sequence.stops else pending, left):
                     shares.append(Share(job, count, samples=count == pending))
                     left -= count
             return rows - left
@@ -168,16 +184,29 @@ class Scheduler:
             room -= take(prompts, min(room, max(LARGE_PASS, int(STALL_SECONDS / self._cost.per_row))))
         else:
             room -= take(prompts, room)
-        if self._drafter:
+        if self._context.is_recurrent:
+            shares.sort(key=lambda share: self._running[share.job].id)
+        if self._drafter and self._may_draft(shares):
             self._add_drafts(self._drafter, [share for share in shares if share.samples], room)
         return shares
 
+    def _may_draft(self, shares: list[Share]) -> bool:
+        """llama.cpp runs a recurrent model once for each length of share, so a draft in company costs a pass.
+
+        A wrong draft takes the whole share back, so it should be one token of a reply.
+        """
+        if not self._context.is_recurrent:
+            return True
+        return len(shares) == 1 and shares[0].count == 1 and shares[0].job.reply_length > 0
+
     def _add_drafts(self, drafter: Drafter, shares: list[Share], room: int) -> None:
         room = min(room, self._context.max_outputs - len(shares))
+        rows_at_risk = 2 if self._context.is_recurrent else 1
         for share in shares:
             job = share.job
+            least_chance = self._cost.break_even(len(shares), rows_at_risk)
             limit = min(room, job.length_limit - len(job.tokens) - 1)
-            draft = drafter.draft(job.tokens, job.guesses, self._cost.break_even(len(shares)), limit)
+            draft = drafter.draft(job.tokens, job.guesses, least_chance, limit)
             share.draft = draft[: job.constraint.allowed_prefix(draft)] if draft and job.constraint else draft
             room -= len(share.draft)
 
@@ -188,6 +217,8 @@ class Scheduler:
             sequence = self._running[share.job]
             tokens = share.job.tokens[sequence.length : sequence.length + share.count]
             tokens.extend(share.draft)
+            if share.draft and self._checkpoints and self._context.is_recurrent:
+                self._checkpoints.back_up(sequence)
             batch.add(tokens, sequence.length, sequence.id, outputs=share.samples + len(share.draft))
         self._cost.record(len(batch), self._context.decode())
         stats.forward_passes += 1
@@ -197,17 +228,19 @@ class Scheduler:
         for share in shares:
             job, sequence = share.job, self._running[share.job]
             prefilled = min(share.count, job.prompt_length - sequence.length)
-            self._tree.grow(sequence, share.rows)
+            self._cache.grow(sequence, share.rows)
             try:
                 if share.samples:
                     self._sample(share, sequence, row + share.count - 1)
             except ApolliaError as error:
-                self._tree.release(self._running.pop(job))
+                self._cache.release(self._running.pop(job))
                 self.remove(job, error)
             else:
                 if prefilled > 0:
                     stats.prefilled_tokens += prefilled
-                    self._tree.publish(sequence, job.tokens)
+                    self._cache.publish(sequence, job.tokens)
+                elif self._checkpoints:
+                    self._checkpoints.trail(sequence, job.tokens)
                 if share.samples:
                     self._deliver(job)
             row += share.rows
@@ -223,7 +256,7 @@ class Scheduler:
                 if job.tokens[start + accepted] != draft[accepted]:
                     break
                 accepted += 1
-        self._tree.rewind(sequence, start + accepted)
+        self._cache.rewind(sequence, start + accepted)
         self._count_reply(job, generated, forced)
         self._stats.drafted_tokens += len(draft)
         self._stats.accepted_draft_tokens += accepted
@@ -234,7 +267,8 @@ class Scheduler:
             if self._drafter:
                 self._drafter.remember(job.tokens[max(0, job.prompt_length - 2) :])
             if self._disk and job in self._running:
-                self._disk.save(job.tokens[: self._running[job].length], self._running[job])
+                for sequence in self._cache.worth_storing(self._running[job], job.tokens):
+                    self._disk.save(job.tokens[: sequence.length], sequence)
             self.remove(job)
         elif job.stream.notify_when_drained(partial(self._on_drained, job)):
             self._suspend(job)
@@ -242,7 +276,7 @@ class Scheduler:
 
     def _suspend(self, job: Job) -> None:
         if sequence := self._running.pop(job, None):
-            self._tree.retire(sequence, job.tokens)
+            self._cache.retire(sequence, job.tokens)
 
     def _queue_first(self, job: Job) -> None:
         self._queued[job] = None
@@ -255,4 +289,5 @@ class Scheduler:
     def _count(self) -> None:
         self._stats.queued_requests = len(self._queued)
         self._stats.active_requests = len(self._queued) + len(self._running) + len(self._parked)
-        self._stats.cache_tokens_used = self._tree.used
+        self._stats.cache_tokens_used = self._cache.used
+        self._stats.checkpoints = self._checkpoints.count if self._checkpoints else 0

@@ -29,15 +29,22 @@ class Context:
     """Not thread-safe. Holds at most `capacity` tokens, over `sequences` ids."""
 
     def __init__(
-        self, model: Model, capacity: int, threads: int, compute_lock: threading.Lock, *, own_kernels: bool
+        self,
+        model: Model,
+        capacity: int,
+        sequences: int,
+        threads: int,
+        compute_lock: threading.Lock,
+        *,
+        own_kernels: bool,
     ) -> None:
         self.capacity = capacity
+        self.sequences = sequences
         self.threads = threads
         self.can_rewind = model.can_rewind
+        self.is_recurrent = model.is_recurrent
         self._model = model
         self._compute_lock = compute_lock
-        # Each id reserves a row of logits, and for a model that cannot rewind a whole state.
-        self.sequences, self.max_running = (128, 64) if model.can_rewind else (8, 8)
         self.max_outputs = 128
         self.batch_size = 512 if model.on_gpu else 160
 
@@ -48,7 +55,7 @@ class Context:
         params.n_outputs_max = self.max_outputs
         params.n_threads = params.n_threads_batch = threads
         params.kv_unified = params.no_perf = True
-        params.swa_full = False
+        params.swa_full = True  # llama.cpp never reuses a shared cell, however far behind the window.
         self._kernels = (
             kernels.install(params, model) if own_kernels else kernels.Kernels("llama.cpp (chosen)")
         )
@@ -63,16 +70,23 @@ class Context:
             self.close()
             raise ModelLoadError(f"{model.path} cannot generate text; pass it as embedding_model")
         self.batch = Batch(self._pointer, self.batch_size, self.max_outputs, address_of)
-        if self._kernels.hook and model.can_rewind and sys.platform == "linux":
+        if self._kernels.hook and sys.platform == "linux":
             self._release_empty_cache(self._kernels.hook)
 
     def _release_empty_cache(self, hook: GraphHook) -> None:
         """llama.cpp zeroes the whole cache, which makes all of it resident. One pass shows where it is."""
-        self.batch.add(array("i", [0]), position=0, sequence=0, outputs=1)
-        self.decode()
-        self.remove(0)
+        self.probe()
         if hook.key_buffer:
             ggml.release_pages(hook.key_buffer)
+
+    def probe(self) -> int:
+        """Evaluate one token in the empty cache and forget it. Returns the bytes that its state took."""
+        self.batch.clear()
+        self.batch.add(array("i", [0]), position=0, sequence=0, outputs=1)
+        self.decode()
+        size = self.state_size(0)
+        self.remove(0)
+        return size
 
     @property
     def kernels(self) -> str:
@@ -86,8 +100,8 @@ class Context:
                 raise BackendError(f"llama_decode returned {status}. {' '.join(errors)}")
             return time.perf_counter() - start
 
-    def share(self, source: int, target: int, start: int, end: int) -> None:
-        """Let `target` hold the same cells as `source` at these positions. Nothing is copied."""
+    def share(self, source: int, target: int, start: int = -1, end: int = -1) -> None:
+        """Let `target` hold the same cells as `source`, copying nothing. Only `can_rewind` allows a part."""
         api.llama_memory_seq_cp(self._memory, source, target, start, end)
 
     def remove(self, sequence: int, start: int = -1, end: int = -1) -> None:

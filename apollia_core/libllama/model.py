@@ -55,13 +55,14 @@ class Model:
         return int(4 * width * kv_heads * api.llama_model_n_layer(self.pointer))
 
     @property
+    def is_recurrent(self) -> bool:
+        """Whether any layer folds all of a sequence into one state, as in Mamba and the hybrids."""
+        return bool(api.llama_model_is_recurrent(self.pointer) or api.llama_model_is_hybrid(self.pointer))
+
+    @property
     def can_rewind(self) -> bool:
-        """Whether a sequence's state can be cut at any token, which sharing and drafting need."""
-        return not (
-            api.llama_model_is_recurrent(self.pointer)
-            or api.llama_model_is_hybrid(self.pointer)
-            or api.llama_model_n_swa(self.pointer) > 0
-        )
+        """Whether a sequence can be cut at any token. llama.cpp overwrites what has left a sliding window."""
+        return not self.is_recurrent and api.llama_model_n_swa(self.pointer) == 0
 
     def close(self) -> None:
         if self.pointer:

@@ -8,32 +8,24 @@ import subprocess
 import sys
 import threading
 import time
+from array import array
+from contextlib import closing
 
 import anyio
 import pytest
 
-from apollia_core import Optimisations, Runtime
+from apollia_core import Optimisations, Runtime, Stats, TokenStream
 from apollia_core.engine import disk_cache, drafting, loading
+from apollia_core.engine.job import Job
+from apollia_core.engine.scheduler import Scheduler
 from apollia_core.errors import BackendError, ModelLoadError
 from apollia_core.libllama.context import Context
-from tests.engine.random_models import ARCHITECTURES, regret, write_model
+from apollia_core.libllama.model import Model
+from apollia_core.libllama.vocabulary import Vocabulary
+from tests.engine.random_models import ARCHITECTURES, ask, letters, regret, write_model
 
 pytestmark = pytest.mark.anyio
 TOLERANCE = 0.1  # Logits spread over about 15.
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("random")
-    return {name: write_model(folder / f"{name}.gguf", name) for name in ARCHITECTURES}
-
-
-def letters(seed, count):
-    return "".join(random.Random(seed).choices("abcdefghijklmnopqrstuvwxyz", k=count))
-
-
-def ask(system, user):
-    return [{"role": "system", "content": system}, {"role": "user", "content": user}]
 
 
 async def until(condition):
@@ -65,9 +57,7 @@ async def test_requests_that_total_many_times_the_cache_all_get_their_own_answer
     assert regret(models[architecture], asked, [response.content for response in responses]) < TOLERANCE
     assert stats.preemptions > 0
     assert stats.active_requests == 0
-    assert stats.prefix_reuse == (architecture == "llama")
-    if not stats.prefix_reuse:
-        assert stats.cached_tokens == stats.drafted_tokens == stats.cache_tokens_used == 0
+    assert stats.cached_tokens > 0
 
 
 async def test_more_requests_than_sequence_ids(models):
@@ -76,6 +66,52 @@ async def test_more_requests_than_sequence_ids(models):
         responses = await runtime.llm.complete_many(asked, temperature=0, max_tokens=4)
     assert regret(models["llama"], asked[::7], [response.content for response in responses[::7]]) < TOLERANCE
     assert sum(response.usage.cached_tokens < 40 for response in responses) == 1
+
+
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_ten_times_the_queue_costs_the_scheduler_ten_times_as_much(models, monkeypatch, architecture):
+    """Passes cost nothing here, so that they hide nothing. Every third request is cancelled."""
+    monkeypatch.setattr(Context, "decode", lambda _: 0.01)
+    monkeypatch.setattr(
+        Scheduler, "_sample", lambda _, share, *__: setattr(share.job, "stop_reason", "end_turn")
+    )
+
+    def cpu_seconds(count):
+        with (
+            closing(Model(models[architecture])) as model,
+            closing(Context(model, 256, 16, 1, threading.Lock(), own_kernels=False)) as context,
+        ):
+            stats, vocabulary = Stats(), Vocabulary(model)
+            scheduler = Scheduler(context, Optimisations(drafting=False), None, stats, print)
+            prompts = (array("i", [3] * 20 + [n % 200, n // 200, 3]) for n in range(count))
+            jobs = [Job(prompt, 99, vocabulary, None, None, TokenStream()) for prompt in prompts]
+            start = time.thread_time()
+            for job in jobs:
+                scheduler.add(job)
+            assert stats.queued_requests == count
+            for job in jobs[::-3]:
+                scheduler.remove(job)
+            while scheduler.has_work:
+                scheduler.step()
+            assert sum(job.stop_reason == "end_turn" for job in jobs) == count * 2 // 3
+            return time.thread_time() - start
+
+    few, many = cpu_seconds(1_000), cpu_seconds(10_000)
+    assert many < 25 * few
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen35"])
+async def test_a_truncated_model_is_an_error_and_the_next_load_works(models, tmp_path, architecture):
+    path, whole = tmp_path / "model.gguf", models[architecture].read_bytes()
+    runtime = Runtime(path, threads=1)
+    for length in (0, 3, 20, 1000, len(whole) // 2, len(whole) - 1):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ModelLoadError, match=r"model\.gguf"):
+            await runtime.llm.complete(ask("s", "u"))
+    path.write_bytes(whole)
+    async with runtime:
+        reply = await runtime.llm.complete(ask("s", "u"), temperature=0, max_tokens=9)
+    assert regret(path, [ask("s", "u")], [reply.content]) < TOLERANCE
 
 
 async def test_drafts_right_or_wrong_change_no_token(models, monkeypatch):
@@ -93,8 +129,6 @@ async def test_drafts_right_or_wrong_change_no_token(models, monkeypatch):
 
 
 def test_drafting_backs_off_when_guesses_fail_and_resumes_when_they_hold():
-    from array import array
-
     drafter, guesses, tokens = drafting.Drafter(), drafting.Guesses(), array("i", [0])
 
     def drafted_while_reading(text):
@@ -145,9 +179,10 @@ async def test_cancelling_frees_a_request_within_one_pass(models, phase):
 
 
 @pytest.mark.usefixtures("slow_passes")
-async def test_a_waiter_carries_on_when_the_request_it_waits_for_is_cancelled(models):
+@pytest.mark.parametrize("architecture", ["llama", "qwen35"])
+async def test_a_waiter_carries_on_when_the_request_it_waits_for_is_cancelled(models, architecture):
     first, second, replies = ask(letters(1, 900), "one"), ask(letters(1, 900), "two"), []
-    async with Runtime(models["llama"], threads=1) as runtime, anyio.create_task_group() as tasks:
+    async with Runtime(models[architecture], threads=1) as runtime, anyio.create_task_group() as tasks:
 
         async def wait():
             replies.append((await runtime.llm.complete(second, temperature=0, max_tokens=8)).content)
@@ -159,7 +194,7 @@ async def test_a_waiter_carries_on_when_the_request_it_waits_for_is_cancelled(mo
             await until(lambda: runtime.stats().queued_requests)
             doomed.cancel_scope.cancel()
     assert runtime.stats().prefilled_tokens < 960
-    assert regret(models["llama"], [second], replies) < TOLERANCE
+    assert regret(models[architecture], [second], replies) < TOLERANCE
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])
@@ -185,17 +220,18 @@ async def test_a_reply_ends_at_the_end_of_the_context(models):
     assert response.usage.prompt_tokens + response.usage.completion_tokens == 100
 
 
-async def test_a_failed_pass_fails_its_requests_and_the_next_one_works(models, monkeypatch):
+@pytest.mark.parametrize("architecture", ["llama", "qwen35"])
+async def test_a_failed_pass_fails_its_requests_and_the_next_one_works(models, monkeypatch, architecture):
     def fail(_):
         raise BackendError("llama_decode returned -3")
 
-    async with Runtime(models["llama"], threads=1) as runtime:
+    async with Runtime(models[architecture], threads=1) as runtime:
         with monkeypatch.context() as patch:
             patch.setattr(Context, "decode", fail)
             with pytest.raises(BackendError, match="returned -3"):
                 await runtime.llm.complete(ask("s", "u"))
         reply = await runtime.llm.complete(ask("s", "u"), temperature=0, max_tokens=9)
-    assert regret(models["llama"], [ask("s", "u")], [reply.content]) < TOLERANCE
+    assert regret(models[architecture], [ask("s", "u")], [reply.content]) < TOLERANCE
 
 
 @pytest.mark.usefixtures("slow_passes")

@@ -1,0 +1,124 @@
+"""What the two ways of sharing llama.cpp's cache have in common: who holds which cells.
+
+A sequence is one of llama.cpp's sequence ids. It holds the cells of a path of nodes from the root, and
+then a tail of its own. Every holder of a node holds the same physical cells, so `used` is exact.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from apollia_core.libllama.context import Context
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    tokens: array[int]
+    parent: Node | None
+    children: dict[int, Node] = field(default_factory=dict)
+    holders: set[Sequence] = field(default_factory=set)
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    id: int
+    tip: Node
+    published: int = 0  # tokens on the path to `tip`
+    length: int = 0  # tokens in the cache
+    stops: list[int] = field(default_factory=list)  # lengths still ahead at which a pass must end, in order
+
+    def path(self) -> Iterator[Node]:
+        node = self.tip
+        while node.parent is not None:
+            yield node
+            node = node.parent
+
+
+class KvCache(ABC):
+    """Active sequences belong to running jobs. Idle ones are kept until their cells or ids are needed.
+
+    With `sharing` off, no sequence is ever copied or kept. Where a method takes a sequence and `tokens`,
+    those start with all that it holds.
+    """
+
+    def __init__(self, context: Context, *, sharing: bool) -> None:
+        self.sharing = sharing
+        self.used = 0
+        self._context = context
+        self._root = Node(array("i"), None)
+        self._active: set[Sequence] = set()
+        self._idle: OrderedDict[Sequence, None] = OrderedDict()  # least recently used first
+
+    @abstractmethod
+    def match(self, tokens: array[int]) -> int:
+        """How many of the first tokens can be reused."""
+
+    @abstractmethod
+    def acquire(self, tokens: array[int]) -> Sequence:
+        """A new sequence that holds as many of the first tokens as can be reused."""
+
+    @abstractmethod
+    def promise(self, sequence: Sequence, length: int) -> int:
+        """Ask a sequence that is reading its prompt to offer this many tokens. Returns how many it will."""
+
+    @abstractmethod
+    def publish(self, sequence: Sequence, tokens: array[int]) -> None:
+        """Offer to others what a pass has added to a prompt."""
+
+    @abstractmethod
+    def retire(self, sequence: Sequence, tokens: array[int]) -> None:
+        """Keep a sequence that is no longer in use for as long as there is room."""
+
+    @abstractmethod
+    def worth_storing(self, sequence: Sequence, tokens: array[int]) -> Iterable[Sequence]:
+        """The sequences along a finished request that another process could start from."""
+
+    @abstractmethod
+    def _reused_cells(self, tokens: array[int]) -> dict[Node, int]: ...
+
+    @abstractmethod
+    def _next_to_evict(self) -> Sequence | None: ...
+
+    def available(self, tokens: array[int]) -> int:
+        """The cells that eviction could offer while the reusable start of `tokens` stays."""
+        pinned = self._reused_cells(tokens)
+        pinned.update((node, len(node.tokens)) for sequence in self._active for node in sequence.path())
+        tails = sum(sequence.length - sequence.published for sequence in self._active)
+        return self._context.capacity - sum(pinned.values()) - tails
+
+    def make_room(self, cells: int) -> bool:
+        """Evict idle sequences until `cells` are free. False if that cannot be."""
+        while self._context.capacity - self.used < cells:
+            if not (sequence := self._next_to_evict()):
+                return False
+            self.release(sequence)
+        return True
+
+    def grow(self, sequence: Sequence, count: int) -> None:
+        sequence.length += count
+        self.used += count
+
+    def rewind(self, sequence: Sequence, length: int) -> None:
+        """Drop the end of the sequence's own tail, so that it holds at most `length` tokens."""
+        if length < sequence.length:
+            self._context.remove(sequence.id, length)
+            self.grow(sequence, length - sequence.length)
+
+    def release(self, sequence: Sequence) -> None:
+        self._context.remove(sequence.id)
+        self.used -= sequence.length - sequence.published
+        for node in sequence.path():
+            node.holders.remove(sequence)
+            if not node.holders and node.parent is not None:
+                node.parent.children.pop(node.tokens[0], None)
+                self.used -= len(node.tokens)
+        self._active.discard(sequence)
+        self._idle.pop(sequence, None)
+
+    def clear(self) -> None:
+        for sequence in [*self._idle, *self._active]:
+            self.release(sequence)
