@@ -8,7 +8,7 @@ export CMAKE_ARGS := -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDI
 COMPILED := $(shell find apollia_core -name '*.pyx' -o -name '*.pxd')
 BUILD_INPUTS := pyproject.toml setup.py $(COMPILED) $(shell find csrc -type f)
 
-.PHONY: demo test lint gates fuzz asan tsan check-install crowd ray real-servers
+.PHONY: demo test lint gates fuzz soak asan tsan check-install crowd ray real-servers
 
 demo: .venv/base
 	$(BIN)/python examples/delivery.py $(ORDER)
@@ -29,10 +29,15 @@ gates: .venv/dev
 fuzz: .venv/dev
 	$(BIN)/python scripts/sanitize.py address scripts/fuzz_parser.py
 
+MINUTES ?= 30
+soak: .venv/dev
+	$(BIN)/python -m tests.soak $(MINUTES)
+
 # The tests of all compiled code, under AddressSanitizer and UBSan.
 asan: .venv/dev
 	$(BIN)/python scripts/sanitize.py address -m pytest tests/streaming tests/toolcalls tests/memory/index \
-		tests/native tests/libllama tests/engine/test_sampler.py tests/engine/test_scheduler.py
+		tests/native tests/libllama tests/engine/test_sampler.py tests/engine/test_scheduler.py \
+		tests/engine/test_architectures.py
 
 tsan: .venv/dev
 	$(BIN)/python scripts/sanitize.py thread -m pytest tests/streaming tests/native/test_cimport.py \
