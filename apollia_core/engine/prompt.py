@@ -98,6 +98,8 @@ class PromptBuilder:
         }
         firsts = "".join({re.escape(text[0]) for text in self._marker_beginnings})
         self._marker_first = re.compile(f"[{firsts}]" if firsts else "(?!)")
+        starts = "".join({re.escape(text[0]) for text in vocabulary.markers})
+        self._may_need_guard = re.compile(f"[{starts}{_GUARD}]")
         self._longest_marker = max(map(len, vocabulary.markers), default=0)
         self._lock = threading.Lock()
         self._cache: OrderedDict[str, array[int]] = OrderedDict()
@@ -155,7 +157,7 @@ class PromptBuilder:
             return {self._guarded(key): self._guarded(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self._guarded(item) for item in value]
-        if not isinstance(value, str):
+        if not isinstance(value, str) or not self._may_need_guard.search(value):
             return value
         text = value.replace(_GUARD, 2 * _GUARD)
         text = self._vocabulary.marker_starts.sub(rf"\g<0>{_GUARD}", text)

@@ -180,7 +180,10 @@ def _by_written_call(native: ChatFormat, candidates: list[Dialect]) -> ChatForma
 
 def _holds_call(turn: str, opening: str, expected: str, dialect: Dialect) -> bool:
     syntax = dialect.syntaxes[0]
-    pattern = r"\s*".join(map(re.escape, "".join(expected.split())))
+    bare = "".join(expected.split())
+    if bare.partition("}")[0] not in "".join(turn.split()):  # Most syntaxes need no pattern compiled.
+        return False
+    pattern = r"\s*".join(map(re.escape, bare))
     if syntax.notation == "object":  # It may also hold an id.
         pattern = pattern.replace(r"\}\s*\}", r'\}(?:,\s*"id":\s*"\w+")?\s*\}')
     found = re.search(pattern, turn)
