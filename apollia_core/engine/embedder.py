@@ -40,6 +40,7 @@ class _Call:
     def __init__(self, texts: list[str], kind: Kind) -> None:
         self.texts = texts
         self.kind = kind
+        self.tokens = 0
         self.abandoned = False
         self.error: BaseException | None = None
         self.done = anyio.Event()
@@ -65,6 +66,7 @@ class _Call:
     def add(self, window: _Window, vector: NDArray[np.float32]) -> None:
         self.vectors[window.row] += window.weight * vector
         self._weights[window.row] += window.weight
+        self.tokens += len(window.tokens)
 
     def finish(self, error: BaseException | None = None) -> None:
         self.error = error
@@ -114,6 +116,12 @@ class Embedder:
 
     async def embed(self, texts: Iterable[str], *, kind: Kind = "document") -> NDArray[np.float32]:
         """One row for each text. A long text is the mean of its windows, weighted by their tokens."""
+        return (await self.embed_counted(texts, kind=kind))[0]
+
+    async def embed_counted(
+        self, texts: Iterable[str], *, kind: Kind = "document"
+    ) -> tuple[NDArray[np.float32], int]:
+        """`embed`, and how many tokens the model read."""
         if isinstance(texts, str):
             raise ValueError("expected a list of texts, got one str")
         texts = list(texts)
@@ -138,7 +146,7 @@ class Embedder:
             call.abandoned = True
         if call.error:
             raise call.error
-        return call.vectors
+        return call.vectors, call.tokens
 
     def close(self) -> None:
         """Wait for the batch under way, fail the calls that remain, and free the model."""

@@ -41,7 +41,7 @@ class EmbeddingModel:
             self.normalise = model.metadata(embedding_keys.NORMALISE) != "false"
             self.prefixes = _prefixes(model)
             self._vocabulary = Vocabulary(model)
-            self._opening, self._closing = self._frame()
+            self._opening, self._closing = self._vocabulary.frame
             self._repeated = {
                 kind: self._vocabulary.tokenize(prefix.rstrip()) for kind, prefix in self.prefixes.items()
             }
@@ -69,13 +69,6 @@ class EmbeddingModel:
     def close(self) -> None:
         self.encoder.close()
         self._model.close()
-
-    def _frame(self) -> tuple[list[int], list[int]]:
-        """The tokens that the model puts before and after a text."""
-        bare = self._vocabulary.tokenize("a")
-        framed = self._vocabulary.tokenize("a", add_special=True)
-        start = framed.index(bare[0])
-        return framed[:start], framed[start + len(bare) :]
 
 
 def _prefixes(model: Model) -> dict[str, str]:

@@ -44,6 +44,7 @@ async def test_long_text_is_the_weighted_mean_of_its_windows(embedder):
     whole, *windows = await embedder.embed([head + tail, head, tail])
     mean = np.average(windows, axis=0, weights=(WINDOW, 100))
     assert whole @ mean / np.linalg.norm(mean) > 0.9999
+    assert (await embedder.embed_counted([head + tail, "cat"]))[1] == 256 + 102 + 3
 
 
 async def test_text_is_tokenised_in_passages_without_changing_it(embedder, monkeypatch):
