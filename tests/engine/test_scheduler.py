@@ -69,8 +69,8 @@ async def test_more_requests_than_sequence_ids(models):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])
-def test_ten_times_the_queue_costs_the_scheduler_ten_times_as_much(models, monkeypatch, architecture):
-    """Passes cost nothing here, so that they hide nothing. Every third request is cancelled."""
+def test_a_queue_of_ten_thousand_costs_the_scheduler_time_in_proportion(models, monkeypatch, architecture):
+    """One runs at a time and passes are free, so that they hide nothing. Every third is cancelled."""
     monkeypatch.setattr(Context, "decode", lambda _: 0.01)
     monkeypatch.setattr(
         Scheduler, "_sample", lambda _, share, *__: setattr(share.job, "stop_reason", "end_turn")
@@ -79,7 +79,7 @@ def test_ten_times_the_queue_costs_the_scheduler_ten_times_as_much(models, monke
     def cpu_seconds(count):
         with (
             closing(Model(models[architecture])) as model,
-            closing(Context(model, 256, 16, 1, threading.Lock(), own_kernels=False)) as context,
+            closing(Context(model, 256, 3, 1, threading.Lock(), own_kernels=False)) as context,
         ):
             stats, vocabulary = Stats(), Vocabulary(model)
             scheduler = Scheduler(context, Optimisations(drafting=False), None, stats, print)
@@ -96,8 +96,7 @@ def test_ten_times_the_queue_costs_the_scheduler_ten_times_as_much(models, monke
             assert sum(job.stop_reason == "end_turn" for job in jobs) == count * 2 // 3
             return time.thread_time() - start
 
-    few, many = cpu_seconds(1_000), cpu_seconds(10_000)
-    assert many < 25 * few
+    assert cpu_seconds(10_000) / 10_000 < 2.5 * cpu_seconds(500) / 500
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen35"])

@@ -118,6 +118,18 @@ def test_matmul_is_as_close_to_float_as_llama_cpp(kind, extreme):
         assert norm(ours - exact) < 1.01 * norm(theirs - exact) + 1e-5 * norm(exact)
 
 
+@pytest.mark.skipif(not kernels.new_hook(1).multiplies, reason="llama.cpp's product serves this CPU")
+@pytest.mark.parametrize(("sequences", "tokens"), [(5, 1), (3, 7)])
+def test_matmul_takes_a_plane_for_each_sequence(sequences, tokens):
+    rng = np.random.default_rng(0)
+    weights, inputs = (rng.normal(size=s).astype(np.float32) for s in [(32, 64), (sequences, tokens, 64)])
+    with ggml.Graph() as graph:
+        node = graph.node("mul_mat", graph.quantised(weights, ggml.Q8_0), graph.tensor(inputs))
+        ours, _, adopted = both_results(graph, node, 2)
+    assert adopted == 1
+    np.testing.assert_allclose(ours, (inputs @ weights.T).ravel(), atol=0.3)
+
+
 @pytest.mark.parametrize(
     ("broken", "value", "reason"),
     [
