@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import re
 from collections.abc import Iterable
@@ -12,6 +11,14 @@ from functools import cached_property
 from apollia_core.errors import ModelLoadError
 from apollia_core.libllama.library import api
 from apollia_core.libllama.model import Model
+from apollia_core.libllama.token_table import find_end_tokens, find_with_attributes, read_pieces
+
+# llama.cpp splits text for most BPE vocabularies with std::regex, which recurses for each character of a
+# match: a long enough word, or run of spaces or symbols, overflows the stack and kills the process.
+_LONGEST_RUN = 2048
+_LONG_RUNS = [
+    re.compile(f"(?<!{kind}){kind}{{{_LONGEST_RUN},}}") for kind in (r"[^ \t\r\n.,!?。，、]", r"[\W_]")
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +36,9 @@ class Vocabulary:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        if api.llama_vocab_type(self._pointer) == api.LLAMA_VOCAB_TYPE_NONE:
+        if (kind := api.llama_vocab_type(self._pointer)) == api.LLAMA_VOCAB_TYPE_NONE:
             raise ModelLoadError(f"{model.path} has no vocabulary")
+        self._long_runs = _LONG_RUNS if kind == api.LLAMA_VOCAB_TYPE_BPE else []
         self.size: int = api.llama_vocab_n_tokens(self._pointer)
         self.bos: int = api.llama_vocab_bos(self._pointer)  # negative if there is none
         self.eos: int = api.llama_vocab_eos(self._pointer)
@@ -48,30 +56,31 @@ class Vocabulary:
     @cached_property
     def pieces(self) -> list[bytes]:
         """What each token writes when it is generated. Control tokens write their text."""
-        return [self.piece(token) for token in range(self.size)]
+        return read_pieces(self._pointer, 0, self.size)
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        pointer = self._pointer
-        return frozenset(token for token in range(self.size) if api.llama_vocab_is_eog(pointer, token))
+        return frozenset(find_end_tokens(self._pointer, self.size))
 
-    def piece(self, token: int, capacity: int = 64) -> bytes:
-        buffer = ctypes.create_string_buffer(capacity)
-        size = api.llama_token_to_piece(self._pointer, token, buffer, capacity, 0, True)
-        return buffer.raw[:size] if size >= 0 else self.piece(token, -size)
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The tokens that the model expects before and after a text, such as BOS."""
+        bare, framed = self._call("a"), self._call("a", add_special=True)
+        start = framed.index(bare[0])
+        return framed[:start], framed[start + len(bare) :]
+
+    def piece(self, token: int) -> bytes:
+        return read_pieces(self._pointer, token, token + 1)[0]
 
     def tokenize(self, text: str, *, add_special: bool = False) -> list[int]:
         """Tokenise plain text. `add_special` adds what the model expects around it, such as BOS."""
         # libllama matches user-defined tokens even when told not to, so cut through every marker.
         cuts = [match.end() for match in self.marker_starts.finditer(text)]
-        if not cuts:
-            return self._tokenize(text, add_special)
-        tokens = self._tokenize(text[: cuts[0]])
-        for start, end in itertools.pairwise([*cuts, len(text)]):
-            tokens += self.tokenize_continuation(text[start:end])
-        around = self._tokenize("", add_special)
-        leading = around[:1] == [self.bos]
-        return around[:leading] + tokens + around[leading:]
+        first, *others = _cut(text, cuts)
+        tokens = self._tokenize(first)
+        for part in others:
+            tokens += self.tokenize_continuation(part)
+        return [*self.frame[0], *tokens, *self.frame[1]] if add_special else tokens
 
     def tokenize_continuation(self, text: str) -> list[int]:
         """Tokenise text that holds no marker, without the space that SentencePiece puts first."""
@@ -86,7 +95,14 @@ class Vocabulary:
         tokens = self._tokenize("\n")
         return tokens if b"".join(map(self.piece, tokens)) == b" \n" else []
 
-    def _tokenize(self, text: str, add_special: bool = False) -> list[int]:
+    def _tokenize(self, text: str) -> list[int]:
+        if len(text) <= _LONGEST_RUN:
+            return self._call(text)
+        runs = [run.span() for pattern in self._long_runs for run in pattern.finditer(text)]
+        cuts = {at for start, end in runs for at in range(start + _LONGEST_RUN, end, _LONGEST_RUN)}
+        return [token for part in _cut(text, sorted(cuts)) for token in self._call(part)]
+
+    def _call(self, text: str, add_special: bool = False) -> list[int]:
         data = text.encode(errors="replace")
         capacity = len(data) + 8
         while True:
@@ -100,10 +116,8 @@ class Vocabulary:
         markers = {}
         pointer = self._pointer
         control = api.LLAMA_TOKEN_ATTR_CONTROL | api.LLAMA_TOKEN_ATTR_UNKNOWN
-        for token in range(self.size):
-            attributes = api.llama_vocab_get_attr(pointer, token)
-            if not attributes & (control | api.LLAMA_TOKEN_ATTR_USER_DEFINED):
-                continue
+        special = control | api.LLAMA_TOKEN_ATTR_USER_DEFINED
+        for token, attributes in find_with_attributes(pointer, self.size, special).items():
             text = api.llama_vocab_get_text(pointer, token).decode(errors="replace")
             # Vocabularies also define runs of whitespace and whole words, which are ordinary text.
             if len(text) > 1 and (attributes & control or (text.strip().strip("▁") and not text.isalnum())):
@@ -114,6 +128,10 @@ class Vocabulary:
                     strips_right=bool(attributes & api.LLAMA_TOKEN_ATTR_RSTRIP),
                 )
         return markers
+
+
+def _cut(text: str, places: list[int]) -> list[str]:
+    return [text[start:end] for start, end in itertools.pairwise([0, *places, len(text)])]
 
 
 def _any_of(texts: Iterable[str], depth: int = 0) -> str:
