@@ -15,7 +15,6 @@ from apollia_core.backends.base import Backend
 from apollia_core.backends.remote import Remote
 from apollia_core.llm.blocking import BackgroundLoop, BlockingLlm
 from apollia_core.llm.budget import Budget, BudgetMeter
-from apollia_core.llm.config import load_config
 from apollia_core.llm.proxy import LlmProxy
 from apollia_core.llm.router import LOCAL, LlmRouter
 from apollia_core.types import Optimisations, Stats
@@ -52,7 +51,11 @@ class Runtime:
         dialect: str | None = None,
         optimisations: Optimisations = _ALL_OPTIMISATIONS,
     ) -> None:
-        settings = {} if config is None else load_config(config)
+        settings: dict[str, Any] = {}
+        if config is not None:
+            from apollia_core.llm.config import load_config
+
+            settings = load_config(config)
 
         def setting(name: str, argument: Any) -> Any:
             return settings.get(name) if argument is None else argument
@@ -67,7 +70,7 @@ class Runtime:
         self._embedders: dict[str, Embedder] = {}
         self._local: Local | None = None
         self._contexts: set[Ctx] = set()
-        self._lock = threading.Lock()
+        self._closing = threading.Lock()  # Taken once, and never waited for: a fork may leave it held.
 
         model = setting("model", model)
         context_length = _positive("context_length", setting("context_length", context_length))
@@ -87,7 +90,7 @@ class Runtime:
             )
         self._router = LlmRouter(
             named,
-            embedder=self._get_embedder,
+            embedder=self.embedder,
             default=setting("default_backend", default_backend),
             fallback=fallback or settings.get("fallback", ()),
             context_length=context_length,
@@ -117,10 +120,8 @@ class Runtime:
             from apollia_core.memory import Memory
 
             # Unless the user chose an embedding model, a store keeps to the one that it was built with.
-            embedder_for = None if self._embedding_model else self._get_embedder
-            store = Memory(
-                memory, namespace=namespace, embedder=self._get_embedder(), embedder_for=embedder_for
-            )
+            embedder_for = None if self._embedding_model else self.embedder
+            store = Memory(memory, namespace=namespace, embedder=self.embedder(), embedder_for=embedder_for)
         meter = BudgetMeter(budget)
         declared = Secrets(secrets)
         ctx = Ctx(
@@ -139,16 +140,17 @@ class Runtime:
         """The local engine's counters; all zero without a local model."""
         return self._local.stats() if self._local else Stats()
 
-    def _get_embedder(self, reference: str | None = None) -> Embedder:
+    def embedder(self, reference: str | None = None) -> Embedder:
+        """The embedder for a model reference, or else the runtime's own. Its model loads on first use."""
         from apollia_core.engine.embedder import Embedder
         from apollia_core.models import DEFAULT_EMBEDDING_MODEL
 
         model = reference or self._embedding_model or DEFAULT_EMBEDDING_MODEL
-        with self._lock:
-            self._router.ensure_open()
-            if str(model) not in self._embedders:
-                self._embedders[str(model)] = Embedder(model, **self._compute)
-            return self._embedders[str(model)]
+        embedder = self._embedders.get(str(model))
+        if embedder is None:
+            embedder = self._embedders.setdefault(str(model), Embedder(model, **self._compute))
+        self._router.ensure_open()  # Last, so that none is given out that `close` has not seen.
+        return embedder
 
     def __enter__(self) -> Self:
         self._router.ensure_open()
@@ -187,13 +189,12 @@ class Runtime:
                     await to_thread.run_sync(self._loop.stop)
 
     def _begin_closing(self) -> bool:
-        with self._lock:
-            was_closed, self._router.closed = self._router.closed, True
-        return not was_closed
+        self._router.closed = True
+        return self._closing.acquire(blocking=False)
 
     async def _release(self) -> None:
         async with AsyncExitStack() as stack:  # Runs them all, last first, even if one fails.
-            for embedder in self._embedders.values():
+            for embedder in list(self._embedders.values()):
                 stack.push_async_callback(to_thread.run_sync, embedder.close)
             for backend in self._router.backends.values():
                 stack.push_async_callback(backend.aclose)

@@ -12,8 +12,9 @@ from pydantic import StrictBool
 
 from apollia_core.backends.decoder import Decoder
 from apollia_core.backends.failures import from_event
+from apollia_core.backends.options import RemoteOptions, checked
 from apollia_core.backends.pricing import Tokens
-from apollia_core.backends.remote import Remote, RemoteOptions, raw
+from apollia_core.backends.remote import Remote, raw
 from apollia_core.backends.wire import Json, chosen_tool, digest, function, present, subschemas, wire_name
 from apollia_core.types import JsonSchema, Message, Request, StopReason
 
@@ -41,13 +42,12 @@ class Anthropic(Remote):
     """`Anthropic("claude-sonnet-5-6")`. The API has no sampling settings, so none is sent."""
 
     provider = _price_table = "anthropic"
-    _options_type = AnthropicOptions
     _modules = ("anthropic.resources.messages", "genai_prices")
     _default_url = "https://api.anthropic.com"
     _needs_key = True
 
     def __init__(self, model: str, **options: Unpack[AnthropicOptions]) -> None:
-        super().__init__(model, options)
+        super().__init__(model, checked(AnthropicOptions, options))
         self._caching = options.get("prompt_caching", True)
         self._llama_cpp = options.get("llama_cpp_extensions", False)
         found = re.search(r"claude-(?:[a-z]+-)?(\d+)(?:[-.](\d)(?!\d))?", self.model)

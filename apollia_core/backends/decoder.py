@@ -17,6 +17,7 @@ from apollia_core.types import (
     TextDelta,
     ToolCall,
 )
+from apollia_core.validation import MAX_ARGUMENT_DEPTH, check_nesting
 
 
 class Decoder(ABC):
@@ -74,11 +75,16 @@ class Decoder(ABC):
         if isinstance(value, str):
             try:
                 value = json.loads(value)
-            except ValueError:
+            except (ValueError, RecursionError):
                 value = None
         if not isinstance(value, dict) or (cut and not arguments):
             reason = "the call was cut off" if cut else "the arguments are not a JSON object"
             self.add_malformed(f"{name}({arguments})", reason)
+            return {}
+        try:
+            check_nesting(value, "the call", MAX_ARGUMENT_DEPTH)
+        except ValueError as error:
+            self.add_malformed(f"{name}(...)", str(error))
             return {}
         name = next((tool.name for tool in self.request.tools if wire_name(tool.name) == name), name)
         # Not every provider has a switch for parallel calls.

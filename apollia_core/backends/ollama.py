@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Unpack
 
 from apollia_core.backends.decoder import Decoder
 from apollia_core.backends.failures import from_event
+from apollia_core.backends.options import RemoteOptions, checked
 from apollia_core.backends.pricing import Tokens
-from apollia_core.backends.remote import Remote, RemoteOptions, post
+from apollia_core.backends.remote import MAX_EVENT_BYTES, Remote, post
 from apollia_core.backends.wire import (
     Json,
     chosen_tool,
@@ -22,6 +23,7 @@ from apollia_core.backends.wire import (
     result_text,
     wire_name,
 )
+from apollia_core.errors import BackendError
 from apollia_core.types import JsonSchema, Message, Request
 
 if TYPE_CHECKING:
@@ -39,7 +41,7 @@ class Ollama(Remote):
     _image_types = ("image/png", "image/jpeg", "image/webp")
 
     def __init__(self, model: str, **options: Unpack[RemoteOptions]) -> None:
-        super().__init__(model, options)
+        super().__init__(model, checked(RemoteOptions, options))
         self._context_length = self._context_length or DEFAULT_CONTEXT_LENGTH
         self._api = self.base_url.removesuffix("/v1").removesuffix("/api") + "/api"
 
@@ -82,18 +84,20 @@ class Ollama(Remote):
         call = post(client, f"{self._api}/chat", _headers(key), body)
         return call, _ChatDecoder(request, calls_in_format)
 
-    async def _payloads(self, response: Response) -> AsyncGenerator[str, None]:
+    async def _payloads(self, response: Response) -> AsyncGenerator[bytearray, None]:
         # Not aiter_lines(), which also splits at separators that JSON allows inside a string.
-        unfinished: list[str] = []
-        async for text in response.aiter_text():
-            *lines, rest = text.split("\n")
+        unfinished = bytearray()
+        async for chunk in response.aiter_bytes():
+            *lines, rest = chunk.split(b"\n")
             for line in lines:
-                if line := "".join((*unfinished, line)).strip():
-                    yield line
+                if whole := (unfinished + line).strip():
+                    yield whole
                 unfinished.clear()
-            unfinished.append(rest)
-        if line := "".join(unfinished).strip():
-            yield line
+            unfinished += rest
+            if len(unfinished) > MAX_EVENT_BYTES:
+                raise BackendError(f"an event of its reply is longer than {MAX_EVENT_BYTES >> 20} MiB")
+        if whole := unfinished.strip():
+            yield whole
 
     async def _embed(
         self, client: AsyncClient, key: str | None, texts: Sequence[str]

@@ -12,7 +12,8 @@ from urllib.parse import urlsplit
 
 from apollia_core.backends import openai_chat, openai_responses
 from apollia_core.backends.decoder import Decoder
-from apollia_core.backends.remote import Remote, RemoteOptions, raw
+from apollia_core.backends.options import RemoteOptions, checked
+from apollia_core.backends.remote import Remote, raw
 from apollia_core.backends.wire import Json, present, subschemas
 from apollia_core.types import JsonSchema, Request
 
@@ -41,13 +42,12 @@ class OpenAI(Remote):
     """
 
     provider = _price_table = "openai"
-    _options_type = OpenAIOptions
     _modules = ("openai.resources.chat", "openai.resources.responses", "genai_prices")
     _default_url = "https://api.openai.com/v1"
     _needs_key = True
 
     def __init__(self, model: str, **options: Unpack[OpenAIOptions]) -> None:
-        super().__init__(model, options)
+        super().__init__(model, checked(OpenAIOptions, options))
         own_host = f".{urlsplit(self.base_url).hostname}".endswith(".api.openai.com")
         self.api = options.get("api", "responses" if own_host else "chat")
         self._own_model = own_host or _OWN_MODEL.match(self.model) is not None

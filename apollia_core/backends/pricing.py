@@ -6,8 +6,6 @@ import math
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, ClassVar
 
-from pydantic import ConfigDict
-
 if TYPE_CHECKING:
     from genai_prices.types import PriceCalculation
 
@@ -31,7 +29,7 @@ class Price:
     cache_read_per_mtok: float | None = None
     cache_write_per_mtok: float | None = None
 
-    __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(extra="forbid")
+    __pydantic_config__: ClassVar[dict[str, str]] = {"extra": "forbid"}
 
     def __post_init__(self) -> None:
         for field in fields(self):

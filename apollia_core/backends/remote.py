@@ -1,5 +1,7 @@
 """What the backends that speak HTTP share: options, keys, connections, the read loop, errors and cost."""
 
+from __future__ import annotations
+
 import functools
 import json
 import os
@@ -9,30 +11,29 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from dataclasses import replace
 from importlib import import_module
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 from urllib.parse import urlsplit
-
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
-from typing_extensions import TypedDict
 
 from apollia_core.backends import failures
 from apollia_core.backends.decoder import Decoder
 from apollia_core.backends.images import with_usable_images
 from apollia_core.backends.pool import ClientPool
-from apollia_core.backends.pricing import Price, Tokens, listed
+from apollia_core.backends.pricing import Tokens, listed
 from apollia_core.backends.wire import Json, digest
 from apollia_core.errors import ApolliaError, BackendError, BackendNotConfigured, ContextOverflow
 from apollia_core.types import Finished, Message, ReplyEvent, Request, Usage
-from apollia_core.validation import describe_errors
+from apollia_core.validation import MAX_PROMPT_CHARACTERS
 
 if TYPE_CHECKING:
     import numpy as np
     from httpx2 import AsyncClient, Response
     from numpy.typing import NDArray
 
+    from apollia_core.backends.options import RemoteOptions
+
 _CONNECT_TIMEOUT_SECS = 10.0
 _KEEP_ALIVE_SECS = 30.0
-_MAX_EVENT_BYTES = 64 * 2**20
+MAX_EVENT_BYTES = 64 * 2**20
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
@@ -40,28 +41,10 @@ class SecretSource(Protocol):
     def get(self, key: str, /) -> str | None: ...
 
 
-@with_config(ConfigDict(extra="forbid"))
-class RemoteOptions(TypedDict, total=False):
-    base_url: str | None
-    api_key: str | None
-    api_key_env: str
-    embedding_model: str
-    context_length: Annotated[int, Field(gt=0, strict=True)] | None
-    timeout: Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
-    max_retries: Annotated[int, Field(ge=0, le=100, strict=True)]
-    max_connections: Annotated[int, Field(gt=0, strict=True)]
-    price: Price | None
-    extra_body: dict[str, Any]
-
-
-_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
-
-
 class Remote(ABC):
     """A subclass says how to send a request and how to decode the reply."""
 
     provider: ClassVar[str]  # also the name of the extra, and the prefix of the key's name
-    _options_type: ClassVar[Any] = RemoteOptions
     _modules: ClassVar[tuple[str, ...]]
     _default_url: str
     _needs_key: ClassVar[bool] = False  # at `_default_url`; a server of the user's own may need none
@@ -72,13 +55,6 @@ class Remote(ABC):
     def __init__(self, model: str, options: RemoteOptions) -> None:
         if not isinstance(model, str) or not model.strip():
             raise ValueError("model: must be the name of a model")
-        problem = None
-        try:
-            options = _adapter(self._options_type).validate_python(options)
-        except ValidationError as error:
-            problem = describe_errors(error)
-        if problem:  # Raised out here because the ValidationError holds the key.
-            raise ValueError(problem)
         self.model = model.strip()
         self.base_url = _checked_url(options.get("base_url") or self._default_url)
         self.max_retries = options.get("max_retries", 2)
@@ -99,12 +75,12 @@ class Remote(ABC):
 
     @abstractmethod
     def _send(
-        self, client: "AsyncClient", key: str | None, request: Request
-    ) -> tuple[AbstractAsyncContextManager["Response"], Decoder]:
+        self, client: AsyncClient, key: str | None, request: Request
+    ) -> tuple[AbstractAsyncContextManager[Response], Decoder]:
         """The streamed call, not yet made, and the decoder for its reply."""
 
     async def _embed(
-        self, client: "AsyncClient", key: str | None, texts: Sequence[str]
+        self, client: AsyncClient, key: str | None, texts: Sequence[str]
     ) -> tuple[list[list[float]], int]:
         """The vectors of one batch, and the tokens that it used."""
         raise BackendNotConfigured("it has no embedding API; leave out backend= to embed locally")
@@ -115,10 +91,10 @@ class Remote(ABC):
     def _takes_image_url(self, url: str) -> bool:
         return not url.startswith("gs:")
 
-    async def _payloads(self, response: "Response") -> AsyncGenerator[str, None]:
+    async def _payloads(self, response: Response) -> AsyncGenerator[str | bytearray, None]:
         from httpx2 import EventSource
 
-        async for event in EventSource(response, max_event_size=_MAX_EVENT_BYTES):
+        async for event in EventSource(response, max_event_size=MAX_EVENT_BYTES):
             if event.data and event.data != "[DONE]":
                 yield event.data
 
@@ -144,6 +120,7 @@ class Remote(ABC):
     ) -> AsyncGenerator[ReplyEvent, None]:
         key = None
         try:
+            _check_length(request.messages)
             key = await self._key(secrets)
             messages = await with_usable_images(request.messages, self._image_types, self._takes_image_url)
             call, decoder = self._send(await self._pool.client(), key, replace(request, messages=messages))
@@ -178,7 +155,7 @@ class Remote(ABC):
         texts: Sequence[str],
         secrets: SecretSource | None = None,
         charge: Callable[[Usage], None] | None = None,
-    ) -> "NDArray[np.float32]":
+    ) -> NDArray[np.float32]:
         import numpy as np
 
         key = None
@@ -280,7 +257,7 @@ class Remote(ABC):
                 f"{type(self).__name__} needs an extra: pip install 'apollia_core[{self.provider}]' ({error})"
             ) from None
 
-    def _new_client(self, size: int) -> "AsyncClient":
+    def _new_client(self, size: int) -> AsyncClient:
         import httpx2
 
         return httpx2.AsyncClient(
@@ -296,9 +273,7 @@ class Remote(ABC):
 
 
 @asynccontextmanager
-async def post(
-    client: "AsyncClient", url: str, headers: dict[str, str], body: Json
-) -> AsyncIterator["Response"]:
+async def post(client: AsyncClient, url: str, headers: dict[str, str], body: Json) -> AsyncIterator[Response]:
     async with client.stream("POST", url, headers=headers, json=body) as response:
         if not response.is_success:
             await response.aread()
@@ -307,10 +282,25 @@ async def post(
 
 
 @asynccontextmanager
-async def raw(call: AbstractAsyncContextManager[Any]) -> AsyncIterator["Response"]:
+async def raw(call: AbstractAsyncContextManager[Any]) -> AsyncIterator[Response]:
     """The HTTP response to an SDK's call. Its typed events would cost more than all the rest of a reply."""
     async with call as response:
         yield response.http_response
+
+
+def _check_length(messages: Sequence[Message]) -> None:
+    """Spare the memory and the upload for a prompt that no provider takes."""
+    characters = 0
+    for message in messages:
+        content = message["content"]
+        characters += (
+            len(content) if isinstance(content, str) else sum(len(b.get("text", "")) for b in content)
+        )
+    if characters > MAX_PROMPT_CHARACTERS:
+        raise ContextOverflow(
+            f"the prompt has {characters:,} characters, and at most {MAX_PROMPT_CHARACTERS:,} are sent",
+            characters // 4,
+        )
 
 
 def _unreadable(error: Exception) -> BackendError:

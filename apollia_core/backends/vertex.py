@@ -17,8 +17,9 @@ from pydantic import Field
 
 from apollia_core.backends.decoder import Decoder
 from apollia_core.backends.failures import from_event
+from apollia_core.backends.options import RemoteOptions, checked
 from apollia_core.backends.pricing import Tokens
-from apollia_core.backends.remote import Remote, RemoteOptions, SecretSource, post
+from apollia_core.backends.remote import Remote, SecretSource, post
 from apollia_core.backends.wire import Json, chosen_tool, function, present, wire_name
 from apollia_core.errors import BackendError, BackendNotConfigured
 from apollia_core.types import Message, Request, StopReason
@@ -57,13 +58,12 @@ class Vertex(Remote):
 
     provider = "vertex"
     _price_table = "google"
-    _options_type = VertexOptions
     _modules = ("google.auth.transport.requests", "genai_prices")
     _default_url = "https://aiplatform.googleapis.com"
     _image_types = ("image/png", "image/jpeg", "image/webp", "image/heic", "image/heif")
 
     def __init__(self, model: str, **options: Unpack[VertexOptions]) -> None:
-        super().__init__(model, options)
+        super().__init__(model, checked(VertexOptions, options))
         self.project = options.get("project") or os.environ.get("GOOGLE_CLOUD_PROJECT")
         self.location = options.get("location", "global")
         if not options.get("base_url") and self.location in ("us", "eu"):

@@ -66,8 +66,12 @@ def run(prompt: str | None, **options: Any) -> None:
 
     The answer goes to standard output, and tool calls to standard error.
     """
+    from apollia_core.validation import MAX_PROMPT_CHARACTERS
+
     if prompt is None and not sys.stdin.isatty():
-        prompt = sys.stdin.read()
+        prompt = click.open_file("-", encoding="utf-8-sig").read(MAX_PROMPT_CHARACTERS + 1)
+        if len(prompt) > MAX_PROMPT_CHARACTERS:
+            raise ValueError(f"standard input has more than {MAX_PROMPT_CHARACTERS:,} characters")
     if not prompt or prompt.isspace():
         raise click.UsageError("Give a PROMPT, as an argument or on standard input.")
     from apollia_core.cli.session import Settings, open_session

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jsonschema.exceptions import best_match
-
 from apollia_core.types import JsonSchema, ToolCall, ToolSpec
 from apollia_core.validation import validator_for
 
@@ -98,6 +96,8 @@ def relaxed(
 
 def check_call(call: ToolCall, tools: Sequence[ToolSpec]) -> str | None:
     """Why a parsed call must not run, or None if it may."""
+    from jsonschema.exceptions import best_match  # Slow to import, and plain chat never needs it.
+
     tool = next((tool for tool in tools if tool.name == call.name), None)
     if tool is None:
         return f"there is no tool named {call.name!r}"

@@ -47,6 +47,10 @@ class ChatTemplateError(ValueError):
     """The template is broken, passed a limit, or refused the messages."""
 
 
+class _PastLimit(TemplateError):
+    pass
+
+
 @dataclass(slots=True)
 class _Limits:
     deadline: float
@@ -77,9 +81,9 @@ def weight(value: Any, limit: int) -> int:
 def _check(size: int = 0) -> None:
     limits = _limits.get()
     if size > limits.size:
-        raise TemplateError(f"it builds a value of more than {limits.size} characters")
+        raise _PastLimit(f"it builds a value of more than {limits.size} characters")
     if time.thread_time() > limits.deadline:
-        raise TemplateError("it runs for too long")
+        raise _PastLimit("it runs for too long")
 
 
 def _size(value: Any) -> int:
@@ -101,9 +105,9 @@ def _check_growth(name: str, arguments: list[Any]) -> None:
     """Refuse, before it runs, a method or filter whose result can dwarf its arguments."""
     width = max((abs(value) for value in arguments if isinstance(value, int)), default=0)
     if (name in _PADDING or name == "tojson") and width > _MAX_WIDTH:
-        raise TemplateError(f"it pads to a width of more than {_MAX_WIDTH}")
+        raise _PastLimit(f"it pads to a width of more than {_MAX_WIDTH}")
     if name.startswith("format") and _WIDE_FORMAT.search(str(arguments[0])):
-        raise TemplateError(f"it pads to a width of more than {_MAX_WIDTH}")
+        raise _PastLimit(f"it pads to a width of more than {_MAX_WIDTH}")
     if name in _REPEATING and arguments:
         text = str(arguments[0]) if name != "join" else ""
         if name == "join":
@@ -174,7 +178,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if isinstance(left, int) and isinstance(right, int) and operator in ("*", "**"):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
             if bits > _MAX_WIDTH:
-                raise TemplateError("it computes too large a number")
+                raise _PastLimit("it computes too large a number")
         elif operator == "*" and (isinstance(left, int) or isinstance(right, int)):
             _check(_size(right) * left if isinstance(left, int) else _size(left) * right)
         elif operator == "%" and isinstance(left, str | bytes):
@@ -226,6 +230,11 @@ class ChatTemplate:
             self._template = _sandbox.from_string(tree.set_environment(_sandbox))
         except (TemplateError, RecursionError, SyntaxError) as error:
             raise ChatTemplateError(f"the model's chat template does not compile: {error}") from error
+        try:
+            self.render([{"role": "user", "content": "Hello."}], add_generation_prompt=True)
+        except ChatTemplateError as error:
+            if isinstance(error.__cause__, _PastLimit):  # It would run away on every request.
+                raise
 
     def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
         size = weight([messages, variables], 1 << 40)

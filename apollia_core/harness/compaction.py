@@ -6,19 +6,18 @@ is nearly all cached. Afterwards the system prompt, the tools and the task still
 
 from __future__ import annotations
 
-import json
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias
 
 from apollia_core.errors import BackendError, ContextOverflow
 from apollia_core.harness.conversation import Conversation
+from apollia_core.llm.estimates import message_tokens, tool_tokens
 from apollia_core.llm.messages import Normalised, normalise
 from apollia_core.types import LlmResponse, Message, ToolSpec
 
 Summarise: TypeAlias = Callable[[Normalised, int], Awaitable[LlmResponse]]
 
 OPERATING_SHARE = 0.75  # of the context; the rest is room for the next reply
-_IMAGE_TOKENS = 1500
 _INSTRUCTION = (
     "Pause the task and summarise the conversation so far, in at most {words} words. The summary will "
     "replace it, so keep the main request, the key concepts, the technical details (names, numbers, paths, "
@@ -57,10 +56,10 @@ class Window:
         self.messages.append(message)
         self._conversation.messages.append(message)
         self._conversation.transcript.append(message)
-        self._weight += _weigh(message)
+        self._weight += message_tokens(message)
 
     def offer(self, tools: Sequence[ToolSpec]) -> None:
-        self._tool_weight = sum(_weigh_text(f"{t.name}{t.description}{t.input_schema}") for t in tools)
+        self._tool_weight = tool_tokens(tools)
 
     def calibrate(self, prompt_tokens: int) -> None:
         """Take the true size of the present prompt. Only upwards: some servers leave cached tokens out."""
@@ -103,7 +102,7 @@ class Window:
             {"role": "assistant", "content": _HEADING + summary},
             *([_RESUME] if recent[0]["role"] == "assistant" else []),
         ]
-        if sum(map(_weigh, bridge)) >= sum(map(_weigh, older)):
+        if sum(map(message_tokens, bridge)) >= sum(map(message_tokens, older)):
             return None
         self._replace(Normalised([*self.messages[:start], *bridge, *recent]))
         return len(older), summary
@@ -112,7 +111,7 @@ class Window:
         """Where the older part may end: between turns, and early enough for its summary request to fit."""
         cuts: list[int] = []
         total = self.tokens
-        before = (self._tool_weight + sum(map(_weigh, self.messages[:start]))) * self._scale
+        before = (self._tool_weight + sum(map(message_tokens, self.messages[:start]))) * self._scale
         removable = 0.0
         for index in range(start, len(self.messages)):
             message = self.messages[index]
@@ -120,7 +119,7 @@ class Window:
                 if cuts and (before > limit or total - before < keep):
                     break
                 cuts.append(index)
-            tokens = _weigh(message) * self._scale
+            tokens = message_tokens(message) * self._scale
             before += tokens
             if message is not self._task:
                 removable += tokens
@@ -129,24 +128,8 @@ class Window:
     def _replace(self, messages: Normalised) -> None:
         self.messages = messages
         self._conversation.messages[:] = messages
-        self._weight = sum(map(_weigh, messages))
+        self._weight = sum(map(message_tokens, messages))
 
 
 def _after_system(messages: Sequence[Message]) -> int:
     return int(bool(messages) and messages[0]["role"] == "system")
-
-
-def _weigh(message: Message) -> int:
-    content = message["content"]
-    if isinstance(content, str):
-        weight = _weigh_text(content)
-    else:
-        weight = sum(_weigh_text(b["text"]) if b["type"] == "text" else _IMAGE_TOKENS for b in content)
-    for call in message.get("tool_calls", ()):
-        weight += _weigh_text(json.dumps(call["function"], ensure_ascii=False))
-    return weight + len(message.get("reasoning", "")) // 4
-
-
-def _weigh_text(text: str) -> int:
-    """About 3.5 bytes a token, and the template's markers around the text."""
-    return len(text if text.isascii() else text.encode(errors="replace")) * 2 // 7 + 8

@@ -7,8 +7,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from pydantic import BaseModel
-
 from apollia_core.errors import IncompleteOutput, StepLimitReached
 from apollia_core.harness.calls import Approve, Runner, Turn
 from apollia_core.harness.compaction import OPERATING_SHARE, Window
@@ -20,10 +18,11 @@ from apollia_core.llm.schema import output_schema
 from apollia_core.types import LlmResponse
 
 if TYPE_CHECKING:
+    from pydantic import BaseModel
+
     from apollia_core.harness.ctx import Ctx
 
-Model = TypeVar("Model", bound=BaseModel)
-Schema = Mapping[str, Any] | type[BaseModel]
+Model = TypeVar("Model", bound="BaseModel")
 
 _REPEATS, _LONGEST_CYCLE = 3, 3
 _ASK_FOR_ANSWER = "These calls keep giving the same results. Give your final answer now, from what you have."
@@ -51,7 +50,7 @@ async def react(
     max_steps: int = 15,
     temperature: float | None = 0.3,
     history: Conversation | None = None,
-    schema: Schema | None = None,
+    schema: Mapping[str, Any] | type[BaseModel] | None = None,
     tool_choice: str = "auto",
     approve: Approve | None = None,
     tool_timeout: float | None = DEFAULT_TIMEOUT,

@@ -73,7 +73,7 @@ class McpServer:
         """Read the servers of an `mcpServers` JSON file. `${NAME}` and `${NAME:-default}` are expanded."""
         try:
             config = json.loads(Path(path).read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is not JSON: {error}") from None
         entries = config.get("mcpServers") if isinstance(config, dict) else None
         if not isinstance(entries, dict):

@@ -10,10 +10,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import anyio
-import pydantic_core
 
 from apollia_core.errors import ApolliaError
-from apollia_core.llm.tools import parameters, tool_spec
+from apollia_core.llm.tools import tool_spec
 from apollia_core.types import JsonSchema, ToolSpec
 
 if TYPE_CHECKING:
@@ -85,6 +84,8 @@ def tool(
 
 
 def from_function(function: Callable[..., Any]) -> Tool:
+    from apollia_core.llm.parameters import parameters  # pydantic is slow to import.
+
     signature = parameters(function)
     is_async = inspect.iscoroutinefunction(function)
 
@@ -134,6 +135,8 @@ def as_text(result: object) -> str:
         return result.decode(errors="replace")
     if isinstance(result, str):
         return encodable(result)
+    import pydantic_core
+
     try:
         return pydantic_core.to_json(result, fallback=_plain).decode()
     except ValueError:  # A cycle, or bytes that are not text.

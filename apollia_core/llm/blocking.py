@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
@@ -26,16 +27,17 @@ class BackgroundLoop:
 
     # anyio's start_blocking_portal() hangs the interpreter's exit unless someone has left its block.
 
+    _running: tuple[threading.Thread, BlockingPortal] | None
+
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._running: tuple[threading.Thread, BlockingPortal] | None = None
         self._stopped = False
+        self._forget_thread()
 
     def call(self, function: Callable[[], Awaitable[T]]) -> T:
-        with self._lock:
+        with self._own_lock():
             if self._stopped:
                 raise ApolliaError("the runtime is closed")
-            if self._running is None or not self._running[0].is_alive():  # A fork takes no thread along.
+            if self._running is None:
                 self._running = _start_loop()
             future = self._running[1].start_task_soon(function)
         try:
@@ -47,12 +49,22 @@ class BackgroundLoop:
             raise
 
     def stop(self) -> None:
-        with self._lock:
+        with self._own_lock():
             running, self._running, self._stopped = self._running, None, True
-        if running and running[0].is_alive():
+        if running:
             thread, portal = running
             portal.start_task_soon(portal.stop, True)
             thread.join()
+
+    def _own_lock(self) -> threading.Lock:
+        if self._process != os.getpid():  # A fork takes no thread along, and may leave the lock held.
+            self._forget_thread()
+        return self._lock
+
+    def _forget_thread(self) -> None:
+        self._lock = threading.Lock()
+        self._running = None
+        self._process = os.getpid()
 
 
 def _start_loop() -> tuple[threading.Thread, BlockingPortal]:

@@ -64,22 +64,22 @@ class BudgetMeter:
         """Raise if time, tokens or money have run out. Cheap enough to call for each streamed token."""
         limits = self.limits
         if limits.wall_clock_secs is not None and self.wall_clock_remaining == 0:
-            raise self._spent("wall_clock_secs")
+            raise self.spent("wall_clock_secs")
         if limits.max_total_tokens is not None and self.tokens_remaining == 0:
-            raise self._spent("max_total_tokens")
+            raise self.spent("max_total_tokens")
         if limits.max_cost_usd is not None:
             cost = self.usage.cost_usd
             if cost is None:
                 raise BudgetExceeded("max_cost_usd cannot be enforced: a model with no known price was used")
             if cost > 0 and cost >= limits.max_cost_usd:  # A limit of 0 still allows free models.
-                raise self._spent("max_cost_usd")
+                raise self.spent("max_cost_usd")
 
     def begin_step(self) -> None:
         """Count a call to a model, or refuse it."""
         self.check()
         with self._lock:
             if self.steps_remaining == 0:
-                raise self._spent("max_steps")
+                raise self.spent("max_steps")
             self.steps += 1
 
     def begin_tool_call(self) -> None:
@@ -87,7 +87,7 @@ class BudgetMeter:
         self.check()
         with self._lock:
             if self.tool_calls_remaining == 0:
-                raise self._spent("max_tool_calls")
+                raise self.spent("max_tool_calls")
             self.tool_calls += 1
 
     def charge(self, usage: Usage) -> None:
@@ -95,7 +95,7 @@ class BudgetMeter:
         with self._lock:
             self.usage += usage
 
-    def _spent(self, limit: str) -> BudgetExceeded:
+    def spent(self, limit: str) -> BudgetExceeded:
         return BudgetExceeded(f"budget exhausted: {limit}={getattr(self.limits, limit)} reached")
 
 

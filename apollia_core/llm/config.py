@@ -40,7 +40,7 @@ def load_config(path: str | PathLike[str]) -> dict[str, Any]:
         problem = "it is not UTF-8 text; save it as UTF-8"
     except ValidationError as error:
         problem = describe_errors(error)
-    except tomllib.TOMLDecodeError as error:
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         problem = f"it is not valid TOML: {error}"
     except ValueError as error:
         problem = str(error)

@@ -8,6 +8,7 @@ from typing import Any
 
 from apollia_core.llm.content import image_from_base64, image_from_url, text
 from apollia_core.types import Message
+from apollia_core.validation import MAX_ARGUMENT_DEPTH, check_nesting
 
 Block = Mapping[str, Any]
 
@@ -109,6 +110,7 @@ def _assistant(message: Mapping[str, Any], tool_names: dict[str, str]) -> Messag
         result["reasoning"] = reasoning
     if state := message.get("provider_state"):
         result["provider_state"] = _mapping(state, "provider_state")
+        check_nesting(state, "provider_state", 2 * MAX_ARGUMENT_DEPTH)  # It may hold the calls.
     return result
 
 
@@ -125,6 +127,7 @@ def _openai_call(call: Block) -> dict[str, Any]:
 
 def _call(call_id: str, name: str, arguments: object) -> dict[str, Any]:
     function = {"name": name, "arguments": dict(_mapping(arguments, "a tool call's arguments"))}
+    check_nesting(function["arguments"], f"the call of {name!r}", MAX_ARGUMENT_DEPTH)
     return {"id": call_id, "type": "function", "function": function}
 
 

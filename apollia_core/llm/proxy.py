@@ -12,8 +12,9 @@ import anyio
 
 from apollia_core.backends.pricing import Tokens
 from apollia_core.backends.remote import Remote, SecretSource
-from apollia_core.errors import ApolliaError, BackendNotConfigured, BudgetExceeded
+from apollia_core.errors import ApolliaError, BackendNotConfigured
 from apollia_core.llm.budget import BudgetMeter
+from apollia_core.llm.estimates import message_tokens, text_tokens, tool_tokens
 from apollia_core.llm.request import Call, Options, prepare
 from apollia_core.llm.router import LOCAL, LlmRouter, next_event
 from apollia_core.llm.stream import LlmStream, Outcome
@@ -23,6 +24,7 @@ from apollia_core.types import (
     LlmResponse,
     MalformedCall,
     ReasoningDelta,
+    Request,
     TextDelta,
     ToolCall,
     Usage,
@@ -146,7 +148,7 @@ class LlmProxy:
             budget.begin_step()
         timed = budget is not None and budget.wall_clock_remaining is not None
         # Usage is known only at the end. Until then each piece counts as one token, so that a token
-        # limit can end a long reply and an abandoned one is not free.
+        # limit can end a long reply.
         metered = budget is not None and budget.limits.max_total_tokens is not None
         advanced = 0
         text: list[str] = []
@@ -178,16 +180,21 @@ class LlmProxy:
                     yield event
                 event = await (self._in_time(next_event(events)) if timed else next_event(events))
         finally:
+            if budget:
+                if isinstance(event, Finished):
+                    used = event.usage
+                else:
+                    written = "".join([*text, *reasoning, *map(str, tool_calls)])
+                    used = self._estimate(call.request, backend, max(advanced, text_tokens(written), 1))
+                budget.charge(
+                    replace(used, completion_tokens=used.completion_tokens - advanced) if advanced else used
+                )
             await events.aclose()
 
-        usage = event.usage
-        if budget:
-            rest = replace(usage, completion_tokens=usage.completion_tokens - advanced) if advanced else usage
-            budget.charge(rest)
         response = outcome.response = LlmResponse(
             content="".join(text),
             latency_ms=round((time.perf_counter() - started) * 1000),
-            usage=usage,
+            usage=event.usage,
             backend=backend,
             stop_reason=event.stop_reason,
             reasoning="".join(reasoning),
@@ -200,10 +207,16 @@ class LlmProxy:
         if not text_only:
             yield event
 
+    def _estimate(self, request: Request, name: str, written: int) -> Usage:
+        """What a reply that was abandoned or broke off has used. Its provider bills it, but never says."""
+        prompt = sum(map(message_tokens, request.messages)) + tool_tokens(request.tools)
+        backend = self._router.backends[name]
+        cost = backend.cost(Tokens(prompt, written)) if isinstance(backend, Remote) else 0.0
+        return Usage(prompt, written, cost_usd=cost)
+
     async def _in_time(self, work: Awaitable[T]) -> T:
         if not self._budget or (remaining := self._budget.wall_clock_remaining) is None:
             return await work
         with anyio.move_on_after(remaining):
             return await work
-        limit = self._budget.limits.wall_clock_secs
-        raise BudgetExceeded(f"budget exhausted: wall_clock_secs={limit} reached")
+        raise self._budget.spent("wall_clock_secs")

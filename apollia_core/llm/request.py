@@ -6,14 +6,15 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, TypedDict
-
-from pydantic import BaseModel
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from apollia_core.llm.messages import Normalised, normalise
 from apollia_core.llm.schema import OutputSchema, output_schema
 from apollia_core.llm.tools import ToolLike, tool_specs
 from apollia_core.types import Request, Sampling
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 
 class Options(TypedDict, total=False):
@@ -81,12 +82,12 @@ def prepare(messages: Iterable[Mapping[str, Any]], options: Options) -> Call:
         messages=checked,
         tools=tools,
         tool_choice=tool_choice,
-        parallel_tool_calls=options.get("parallel_tool_calls", True),
+        parallel_tool_calls=_flag("parallel_tool_calls", options) is not False,
         schema=schema.json_schema if schema else None,
         sampling=Sampling(**numbers),
         max_tokens=max_tokens,
         stop=_stop_strings(options.get("stop")),
-        thinking=options.get("thinking"),
+        thinking=_flag("thinking", options),
     )
     return Call(request, options.get("backend"), schema)
 
@@ -101,6 +102,13 @@ def _number(name: str, value: Any) -> Any:
         span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise ValueError(f"{name} must be {noun} {span}, got {value!r}")
     return kind(value)
+
+
+def _flag(name: str, options: Mapping[str, object]) -> bool | None:
+    value = options.get(name)
+    if not isinstance(value, bool | None):
+        raise ValueError(f"{name} must be True, False or None, got {value!r}")
+    return value
 
 
 def _stop_strings(stop: object) -> tuple[str, ...]:

@@ -8,14 +8,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import pydantic
-
 from apollia_core.errors import IncompleteOutput
 from apollia_core.types import JsonSchema, LlmResponse
 from apollia_core.validation import describe_errors, validator_for
 
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator
+    from pydantic import BaseModel
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,22 +30,31 @@ class OutputSchema:
         try:
             return self._load(response.content)
         except (ValueError, RecursionError) as error:
-            reason = describe_errors(error) if isinstance(error, pydantic.ValidationError) else error
-            raise IncompleteOutput(f"the reply does not fit the schema: {reason}", response) from error
+            raise IncompleteOutput(f"the reply does not fit the schema: {error}", response) from error
 
 
 def output_schema(schema: object) -> OutputSchema:
     if isinstance(schema, Mapping):
         return OutputSchema(dict(schema), functools.partial(_load_json, validator_for(dict(schema))))
-    if isinstance(schema, type) and issubclass(schema, pydantic.BaseModel):
+    from pydantic import BaseModel  # Slow to import, and a caller who has a model has done so.
+
+    if isinstance(schema, type) and issubclass(schema, BaseModel):
         return _from_model(schema)
     raise ValueError(f"schema must be a JSON Schema dict or a pydantic model, not {type(schema).__name__}")
 
 
 @functools.lru_cache(maxsize=128)
-def _from_model(model: type[pydantic.BaseModel]) -> OutputSchema:
+def _from_model(model: type[BaseModel]) -> OutputSchema:
+    import pydantic
+
+    def load(content: str) -> BaseModel:
+        try:
+            return model.model_validate_json(content)
+        except pydantic.ValidationError as error:
+            raise ValueError(describe_errors(error)) from error
+
     try:
-        return OutputSchema(model.model_json_schema(), model.model_validate_json)
+        return OutputSchema(model.model_json_schema(), load)
     except pydantic.PydanticUserError as error:
         raise ValueError(f"{model.__name__} has no JSON Schema: {error.message}") from None
 

@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, TypeAlias, get_type_hints
-from weakref import WeakKeyDictionary
-
-import docstring_parser
-import pydantic
-from pydantic.json_schema import GenerateJsonSchema
+from typing import Any, TypeAlias
 
 from apollia_core.types import JsonSchema, ToolSpec
-from apollia_core.validation import describe_errors, validator_for
+from apollia_core.validation import check_schema_size, validator_for
 
 ToolLike: TypeAlias = Callable[..., Any] | Mapping[str, Any] | ToolSpec
 
@@ -43,11 +36,14 @@ def tool_specs(tools: Iterable[ToolLike]) -> ToolSpecs:
 def tool_spec(tool: ToolLike) -> ToolSpec:
     """Describe a function or a descriptor."""
     if isinstance(tool, ToolSpec):
+        _check_schema(tool.name, tool.input_schema, check_schema_size)
         return tool
     if isinstance(tool, Mapping):
         return _from_descriptor(tool)
     if not callable(tool):
         raise ValueError(f"a tool is a function or a descriptor, not {type(tool).__name__}")
+    from apollia_core.llm.parameters import parameters  # pydantic is slow to import.
+
     described = parameters(tool)
     label = getattr(tool, "tool_label", {})  # left by @tool
     name = _checked_name(label.get("name", described.name))
@@ -64,102 +60,18 @@ def _from_descriptor(descriptor: Mapping[str, Any]) -> ToolSpec:
     if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
         raise ValueError(f"the schema of tool {name!r} must describe an object")
     schema = {"type": "object", **schema}
+    _check_schema(name, schema, validator_for)
+    return ToolSpec(name, description, schema)
+
+
+def _check_schema(name: str, schema: JsonSchema, check: Callable[[JsonSchema], object]) -> None:
     try:
-        validator_for(schema)
+        check(schema)
     except ValueError as error:
         raise ValueError(f"tool {name!r}: {error}") from None
-    return ToolSpec(name, description, schema)
 
 
 def _checked_name(name: object) -> str:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise ValueError(f"a tool needs a 'name' made of letters, digits and _ . : / -, got {name!r}")
     return name
-
-
-class _WithoutTitles(GenerateJsonSchema):
-    """Titles repeat the names, and the model would pay for them in every prompt."""
-
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
-
-
-class Parameters:
-    """The arguments that a model may give a function. One named `ctx` is left for the harness."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        signature = inspect.signature(function)
-        preset: set[str] = set()
-        while isinstance(function, functools.partial):
-            preset.update(function.keywords)
-            function = function.func
-        self.name: str = getattr(function, "__name__", type(function).__name__)
-        self.takes_ctx = "ctx" in signature.parameters.keys() - preset
-        docstring = docstring_parser.parse(inspect.getdoc(function) or "")
-        self.description = (docstring.description or "").strip()
-        notes = {entry.arg_name: entry.description for entry in docstring.params}
-        offered = [
-            p
-            for p in signature.parameters.values()
-            if p.name != "ctx" and p.name not in preset and p.kind is not p.VAR_POSITIONAL
-        ]
-        try:
-            self._model = _arguments_model(function, offered, notes)
-            self.schema: JsonSchema = self._model.model_json_schema(schema_generator=_WithoutTitles)
-        except (NameError, pydantic.PydanticUserError) as error:
-            reason = str(error).partition("\n")[0]
-            raise ValueError(f"tool {self.name!r} has a type with no JSON Schema: {reason}") from None
-        del self.schema["title"]
-
-    def bind(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Convert JSON arguments to the annotated types. The `ValueError` is written for the model."""
-        try:
-            values = self._model.model_validate(arguments)
-        except pydantic.ValidationError as error:
-            raise ValueError(describe_errors(error)) from None
-        named = {key.removeprefix("arg_"): value for key, value in values.__dict__.items()}
-        return named | (values.model_extra or {})
-
-
-def _arguments_model(
-    function: Callable[..., Any], offered: list[inspect.Parameter], notes: Mapping[str, str | None]
-) -> type[pydantic.BaseModel]:
-    namespace = getattr(inspect.unwrap(function), "__globals__", None) or vars(inspect.getmodule(function))
-    fields: dict[str, Any] = {}
-    open_ended = False
-    for parameter in offered:
-        name = parameter.name
-        if parameter.kind is parameter.VAR_KEYWORD:
-            open_ended = True
-            continue
-        if parameter.kind is parameter.POSITIONAL_ONLY:
-            raise ValueError(f"a tool's arguments come by name, but {name!r} is positional-only")
-        field: dict[str, Any] = {"alias": name}
-        if notes.get(name):
-            field["description"] = notes[name]
-        annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
-        # Resolved one by one, because `ctx` and the return type may name imports made only for typing.
-        holder = type("Holder", (), {"__annotations__": {name: annotation}})
-        annotation = get_type_hints(holder, namespace, {}, include_extras=True)[name]
-        default = ... if parameter.default is parameter.empty else parameter.default
-        # The prefix keeps names such as `json` and `_id` clear of pydantic's own.
-        fields[f"arg_{name}"] = (Annotated[annotation, pydantic.Field(**field)], default)
-    config = pydantic.ConfigDict(extra="allow" if open_ended else "forbid")
-    return pydantic.create_model("Arguments", __config__=config, **fields)
-
-
-_functions: WeakKeyDictionary[Callable[..., Any], Parameters] = WeakKeyDictionary()
-_methods: WeakKeyDictionary[Callable[..., Any], Parameters] = WeakKeyDictionary()
-
-
-def parameters(function: Callable[..., Any]) -> Parameters:
-    """The `Parameters` of a function, built once for as long as it lives."""
-    if inspect.ismethod(function):
-        cache, key = _methods, function.__func__
-    elif inspect.isfunction(function) or isinstance(function, functools.partial):
-        cache, key = _functions, function
-    else:
-        return Parameters(function)
-    if key not in cache:
-        cache[key] = Parameters(function)
-    return cache[key]

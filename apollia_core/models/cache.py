@@ -8,10 +8,8 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-
-from filelock import FileLock
 
 from apollia_core.models.gguf_files import parts_of
 
@@ -22,6 +20,12 @@ def cache_root() -> Path:
     if chosen := os.environ.get("APOLLIA_CACHE"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "apollia_core"
+
+
+def _locked(path: Path) -> AbstractContextManager[object]:
+    from filelock import FileLock  # Slow to import, and a model that is already cached needs no lock.
+
+    return FileLock(path)
 
 
 class Entry:
@@ -36,7 +40,7 @@ class Entry:
         if path := self._follow(record):
             return path
         self.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.folder / f"{record.stem}.lock"):
+        with _locked(self.folder / f"{record.stem}.lock"):
             if path := self._follow(record):
                 return path
             path = build()
@@ -50,7 +54,7 @@ class Entry:
     def writing(self, target: Path) -> Iterator[Path]:
         """A path to write, in a scratch folder of its own; it becomes `target` if the block succeeds."""
         scratch = target.with_name(f"{target.name}.partial")
-        with FileLock(target.with_name(f"{target.name}.lock")):
+        with _locked(target.with_name(f"{target.name}.lock")):
             shutil.rmtree(scratch, ignore_errors=True)  # Left by a process that was killed.
             scratch.mkdir()
             try:

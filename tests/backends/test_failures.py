@@ -11,9 +11,10 @@ import anyio
 import pytest
 
 from apollia_core import Budget, Runtime
-from apollia_core.backends import Anthropic, Ollama, OpenAI, Vertex, failures
+from apollia_core.backends import Anthropic, Ollama, OpenAI, Price, Vertex, failures
 from apollia_core.errors import BackendError, BackendNotConfigured, BudgetExceeded, ContextOverflow
 from apollia_core.testing import ScriptedBackend
+from apollia_core.types import Request
 from tests.backends.formats import Reply
 from tests.backends.server import KEY, Broken, Provider, Raw, Status
 
@@ -104,6 +105,24 @@ async def test_the_wall_clock_ends_a_stalled_call(provider):
             await runtime.context(budget=Budget(wall_clock_secs=0.2)).llm.complete(HI)
 
 
+@pytest.mark.parametrize("how", ["stall", "cut"])
+async def test_a_reply_that_never_ends_is_charged_by_estimate(provider, how):
+    provider.play(Broken(how, after_text=True))
+    backend = provider.backend(price=Price(1e6, 2e6))  # A dollar a token in, and two out.
+    async with Runtime(backends={"remote": backend}) as runtime:
+        ctx = runtime.context(budget=Budget(max_cost_usd=500))
+        async with ctx.llm.stream([{"role": "user", "content": " word" * 1000}]) as stream:
+            await anext(stream)
+            if how == "cut":
+                with pytest.raises(BackendError):
+                    await anext(stream)
+        usage = ctx.budget.usage
+        assert 1000 <= usage.prompt_tokens < 2000 and usage.completion_tokens > 0
+        assert usage.cost_usd == usage.prompt_tokens + 2 * usage.completion_tokens
+        with pytest.raises(BudgetExceeded, match="max_cost_usd"):
+            await ctx.llm.complete(HI)
+
+
 async def test_a_server_that_is_down_falls_back(provider):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))  # Bound but not listening: connections are refused.
@@ -181,7 +200,7 @@ async def test_no_key_reaches_a_log_an_error_or_a_repr(provider, caplog):
         with pytest.raises(ValueError, match="credentials") as in_url:
             provider.backend(base_url=provider.url.replace("//", f"//me:{KEY}@"))
         with pytest.raises(BackendNotConfigured, match="line break") as pasted:
-            await anext(provider.backend(api_key=f"{KEY}\nx").generate(None))
+            await anext(provider.backend(api_key=f"{KEY}\nx").generate(Request(HI)))
     errors = [raised.value for raised in (refused, misspelt, in_url, pasted)]
     assert all(error.__context__ is None and error.__cause__ is None for error in errors)
     assert KEY in str(provider.headers[0]) and "retrying" in caplog.text and "falling back" in caplog.text

@@ -87,6 +87,14 @@ def test_run_shows_calls_apart_and_escapes_controls(scripted):
     assert [t.name for t in backend.requests[0].tools] == ["colour", "stall", "erase", "remember", "search"]
 
 
+def test_standard_input_is_read_as_windows_saves_it_and_up_to_a_limit(scripted, monkeypatch):
+    _, backend = scripted(["Yes."], "run", input="\ufeffUn café ?\r\nMerci.".encode())
+    assert backend.requests[0].messages[-1]["content"] == "Un café ?\nMerci."
+    monkeypatch.setattr("apollia_core.validation.MAX_PROMPT_CHARACTERS", 10)
+    result, backend = scripted([], "run", input="x" * 11)
+    assert result.exit_code == 1 and "more than 10 characters" in result.stderr and not backend.requests
+
+
 def test_printable_keeps_text_and_layout():
     assert printable("é北🙂\tx\r\n\x9b\u202e\x00") == "é北🙂\tx\n\\x9b\\u202e\\x00"
 

@@ -82,6 +82,8 @@ async def test_a_normalised_history_is_not_read_again_and_requests_stay_snapshot
         ({"top_p": 2}, "top_p"),
         ({"seed": True}, "seed"),
         ({"stop": [""]}, "stop"),
+        ({"thinking": "false"}, "thinking"),
+        ({"parallel_tool_calls": "no"}, "parallel_tool_calls"),
         ({"tool_choice": "required"}, "needs tools"),
         ({"tool_choice": "locate"}, "'locate'"),
         ({"schema": "json"}, "schema must be"),

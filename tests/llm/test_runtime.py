@@ -26,7 +26,9 @@ def test_importing_the_package_loads_nothing_heavy():
     program = """
 import sys, apollia_core
 assert not {"numpy", "pydantic", "anyio"} & sys.modules.keys()
-apollia_core.Runtime(), apollia_core.backends.Anthropic, apollia_core.testing
+apollia_core.Runtime().context(), apollia_core.react
+assert not {"numpy", "pydantic_core", "jsonschema"} & sys.modules.keys()
+apollia_core.backends.Anthropic, apollia_core.testing
 assert not {"llama_cpp", "httpx2", "anthropic", "openai", "huggingface_hub"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True)

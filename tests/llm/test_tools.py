@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import pytest
 from pydantic import BaseModel, Field
 
-from apollia_core.llm.tools import parameters, tool_spec, tool_specs
+from apollia_core.llm.parameters import parameters
+from apollia_core.llm.tools import tool_spec, tool_specs
 from apollia_core.types import ToolSpec
 
 if TYPE_CHECKING:
