@@ -29,6 +29,7 @@ SUITES = {
     "memory": "The memory store.",
     "loop": "The agent loop's own cost.",
     "backends": "Our overhead on a remote backend, against its bare SDK.",
+    "width": "Each public feature through each interface.",
 }
 REDUCED_PASS = ("fleet", "agents", "decode", "restart", "stream", "parser")
 
