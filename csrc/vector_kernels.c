@@ -5,7 +5,11 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-/* The compiler vectorises the first three well, so both versions share their source. */
+INLINE void prefetch_record(const VectorLayout *layout, uint32_t slot) {
+    prefetch_bytes(record_at(layout, slot), layout->record_bytes);
+}
+
+/* The compiler vectorises the next three well, so both versions share their source. */
 
 INLINE double squared_length(const float *values, int count) {
     double sum = 0;
@@ -37,30 +41,38 @@ INLINE float quantise(const float *restrict values, int count, CodedQuery *query
 #pragma omp simd reduction(max : largest)
     for (int i = 0; i < count; i++) largest = fabsf(values[i]) > largest ? fabsf(values[i]) : largest;
     float inverse = 127 / largest;
-    for (int i = 0; i < count; i++) {
-        int level = (int)(values[i] * inverse + 128.5f) - 128;
-        code[i] = (int8_t)level;
-        sum += level;
-    }
+    for (const float *end = values + count; values < end; values += 64, code += 64)
+#pragma omp simd reduction(+ : sum)
+        for (size_t i = 0; i < 32; i++) {
+            int fine = (int)(values[i] * inverse + 128.5f) - 128;
+            int coarse = (int)(values[32 + i] * (inverse / 4) + 128.5f) - 128;
+            code[i] = (int8_t)fine, code[32 + i] = (int8_t)coarse;
+            sum += fine + 4 * coarse;
+        }
     query->code_sum = sum;
     return largest / 127;
 }
 
-static void estimate(const VectorLayout *layout, const CodedQuery *query, const uint32_t *slots, int count,
-                     float *out) {
-    for (int i = 0; i < count; i++) {
-        const RecordHeader *header = record_at(layout, slots[i]);
+static uint32_t estimate(const VectorLayout *layout, const CodedQuery *query, Slots now, Slots next, float limit,
+                         float *out) {
+    uint32_t below = 0;
+    for (int i = 0; i < next.count; i++) prefetch_record(layout, next.slots[i]);
+    for (int i = 0; i < now.count; i++) {
+        const RecordHeader *header = record_at(layout, now.slots[i]);
         const uint8_t *code = (const uint8_t *)(header + 1);
         int dot = 0;
         for (int at = 0; at < layout->code_dim; at += CODE_BLOCK, code += 32) {
             const int8_t *q = query->code + at;
             for (size_t j = 0; j < 32; j++)
-                dot += (int16_t)((code[j] & 3) * q[j] + (code[j] >> 2 & 3) * q[32 + j] +
-                                 (code[j] >> 4 & 3) * q[64 + j] + (code[j] >> 6) * q[96 + j]);
+                dot += (int16_t)((code[j] & 3) * q[j] + (code[j] & 12) * q[32 + j] +
+                                 (code[j] >> 4 & 3) * q[64 + j] + (code[j] >> 4 & 12) * q[96 + j]);
         }
         float centred = dot - 1.5f * query->code_sum;
-        out[i] = query->constant + header->bias - query->scale * centred * header->scale;
+        out[i] = query->constant + header->bias - query->doubt * header->error -
+                 query->scale * header->scale * centred;
+        below |= (uint32_t)(out[i] < limit) << i;
     }
+    return below;
 }
 
 INLINE const uint32_t *decode_block(const uint32_t *row, int packed, float step, float *restrict out) {
@@ -101,12 +113,6 @@ static void measure(const VectorLayout *layout, const float *query, const uint32
     }
 }
 
-static uint32_t below(const float *values, int count, float limit) {
-    uint32_t bits = 0;
-    for (int i = 0; i < count; i++) bits |= (uint32_t)(values[i] < limit) << i;
-    return bits;
-}
-
 static uint32_t unvisited(const uint32_t *links, int count, const uint64_t *visited, uint32_t *copy) {
     uint32_t bits = 0;
     for (int i = 0; i < count; i++) {
@@ -126,8 +132,8 @@ static int insert(Candidate *pool, int size, Candidate candidate) {
 }
 
 const VectorKernels *portable_vector_kernels(void) {
-    static const VectorKernels kernels = {squared_length, rotate, quantise,  estimate, measure,
-                                          decode,         below,  unvisited, insert};
+    static const VectorKernels kernels = {squared_length, rotate, quantise, estimate, measure,
+                                          decode,         unvisited, insert};
     return &kernels;
 }
 
@@ -153,21 +159,27 @@ AVX2 static void decode_avx2(const VectorLayout *layout, uint32_t slot, float *o
 AVX2 INLINE __m256i load(const void *from) { return _mm256_loadu_si256(from); }
 
 AVX2 INLINE __m256i code_block_dot(__m256i code, const int8_t *query) {
-    __m256i sum = _mm256_setzero_si256();
-    for (int plane = 0; plane < 4; plane++) {
-        __m256i levels = _mm256_srli_epi16(code, 2 * plane) & _mm256_set1_epi8(3);
-        sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(levels, load(query + 32 * plane)));
-    }
-    return _mm256_madd_epi16(sum, _mm256_set1_epi16(1));
+    __m256i high = _mm256_srli_epi16(code, 4), ones = _mm256_set1_epi8(3), fours = _mm256_set1_epi8(12);
+    __m256i front = _mm256_add_epi16(_mm256_maddubs_epi16(code & ones, load(query)),
+                                     _mm256_maddubs_epi16(code & fours, load(query + 32)));
+    __m256i back = _mm256_add_epi16(_mm256_maddubs_epi16(high & ones, load(query + 64)),
+                                    _mm256_maddubs_epi16(high & fours, load(query + 96)));
+    return _mm256_madd_epi16(_mm256_add_epi16(front, back), _mm256_set1_epi16(1));
 }
 
-/* Four records at a time share the query's loads and one horizontal sum. */
-AVX2 static void estimate_avx2(const VectorLayout *layout, const CodedQuery *query, const uint32_t *slots,
-                               int count, float *out) {
-    for (int i = 0; i < count; i += 4) {
+/* Four records at a time share the query's loads and one horizontal sum. Fetches are spread among them,
+ * since a burst would stall once the processor has too many in flight. */
+AVX2 INLINE uint32_t estimate_fours(const VectorLayout *layout, const CodedQuery *query, Slots now, Slots next,
+                                    float limit, float *restrict out) {
+    uint32_t below = 0;
+    int i = 0;
+    for (; i < now.count; i += 4) {
         const RecordHeader *h[4];
         __m256i sums[4] = {0};
-        for (int j = 0; j < 4; j++) h[j] = record_at(layout, slots[i + j < count ? i + j : i]);
+        for (int j = 0; j < 4; j++) {
+            h[j] = record_at(layout, now.slots[i + j]);
+            prefetch_record(layout, next.slots[i + j]);
+        }
         for (size_t block = 0; block < (size_t)layout->code_dim / CODE_BLOCK; block++)
             for (int j = 0; j < 4; j++) {
                 __m256i code = load((const uint8_t *)(h[j] + 1) + 32 * block);
@@ -177,11 +189,22 @@ AVX2 static void estimate_avx2(const VectorLayout *layout, const CodedQuery *que
             _mm256_hadd_epi32(_mm256_hadd_epi32(sums[0], sums[1]), _mm256_hadd_epi32(sums[2], sums[3]));
         __m128i dots = _mm_add_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
         __m128 centred = _mm_cvtepi32_ps(dots) - 1.5f * query->code_sum;
-        __m128 front = _mm_unpacklo_ps(_mm_loadu_ps(&h[0]->scale), _mm_loadu_ps(&h[1]->scale));
-        __m128 back = _mm_unpacklo_ps(_mm_loadu_ps(&h[2]->scale), _mm_loadu_ps(&h[3]->scale));
-        __m128 scales = _mm_movelh_ps(front, back), biases = _mm_movehl_ps(back, front);
-        _mm_storeu_ps(out + i, query->constant + biases - query->scale * centred * scales);
+        __m128 scales = _mm_loadu_ps(&h[0]->scale), biases = _mm_loadu_ps(&h[1]->scale);
+        __m128 errors = _mm_loadu_ps(&h[2]->scale), steps = _mm_loadu_ps(&h[3]->scale);
+        _MM_TRANSPOSE4_PS(scales, biases, errors, steps);
+        __m128 four = query->constant + biases - query->doubt * errors - query->scale * scales * centred;
+        _mm_storeu_ps(out + i, four);
+        below |= (uint32_t)_mm_movemask_ps(_mm_cmplt_ps(four, _mm_set1_ps(limit))) << i;
     }
+    for (; i < next.count; i++) prefetch_record(layout, next.slots[i]);
+    return below & ((1ull << now.count) - 1);
+}
+
+AVX2 static uint32_t estimate_avx2(const VectorLayout *layout, const CodedQuery *query, Slots now, Slots next,
+                                   float limit, float *out) {
+    VectorLayout usual = {layout->records, .record_bytes = 128, .code_dim = 384}; /* Known, so unrolled. */
+    return layout->code_dim == usual.code_dim ? estimate_fours(&usual, query, now, next, limit, out)
+                                              : estimate_fours(layout, query, now, next, limit, out);
 }
 
 AVX2 INLINE float measure_row(const uint32_t *row, float step, const float *query, int dim, int packed,
@@ -220,13 +243,6 @@ AVX2 static void measure_avx2(const VectorLayout *layout, const float *query, co
     }
 }
 
-AVX2 static uint32_t below_avx2(const float *values, int count, float limit) {
-    uint32_t bits = 0;
-    for (int i = 0; i < 32; i += 4)
-        bits |= (uint32_t)_mm_movemask_ps(_mm_cmplt_ps(_mm_loadu_ps(values + i), _mm_set1_ps(limit))) << i;
-    return bits & ((1ull << count) - 1);
-}
-
 AVX2 static uint32_t unvisited_avx2(const uint32_t *links, int count, const uint64_t *visited, uint32_t *copy) {
     uint32_t bits = 0;
     for (int i = 0; i < count; i += 8) {
@@ -263,9 +279,8 @@ AVX2 static int insert_avx2(Candidate *pool, int size, Candidate candidate) {
 
 const VectorKernels *fastest_vector_kernels(void) {
 #ifdef __x86_64__
-    static const VectorKernels avx2 = {squared_length_avx2, rotate_avx2,  quantise_avx2,
-                                       estimate_avx2,       measure_avx2, decode_avx2,
-                                       below_avx2,          unvisited_avx2, insert_avx2};
+    static const VectorKernels avx2 = {squared_length_avx2, rotate_avx2, quantise_avx2, estimate_avx2,
+                                       measure_avx2,        decode_avx2, unvisited_avx2, insert_avx2};
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return &avx2;
 #endif
     return portable_vector_kernels();

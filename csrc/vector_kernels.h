@@ -32,10 +32,18 @@ typedef struct {
 } VectorLayout;
 
 typedef struct {
-    int8_t *code;
+    int8_t *code; /* Every second run of 32 counts four times, which spares the records' codes a shift. */
     float scale, constant;
     int code_sum;
+    float doubt; /* Each estimate is lowered by this many times its record's error. */
 } CodedQuery;
+
+enum { BATCH_SLOTS = 32 };
+
+typedef struct {
+    const uint32_t *slots; /* Always BATCH_SLOTS valid ones, to spare the kernels a branch. */
+    int count;
+} Slots;
 
 typedef struct {
     uint32_t slot;
@@ -48,13 +56,13 @@ typedef struct {
     void (*rotate)(float *values, float *spare, const float *signs, int count, int stages);
     /* Fills the code and its sum, and returns what one unit of the code is worth. */
     float (*quantise)(const float *values, int count, CodedQuery *query);
-    /* constant + bias - both scales * dot product. Fills `out` to a multiple of 4. */
-    void (*estimate)(const VectorLayout *, const CodedQuery *, const uint32_t *slots, int count, float *out);
+    /* constant + bias - both scales * dot product. Fills `out` to a multiple of 4, and returns a bit for
+     * each estimate below the limit. Meanwhile it fetches the records of `next`. */
+    uint32_t (*estimate)(const VectorLayout *, const CodedQuery *, Slots now, Slots next, float limit,
+                         float *out);
     /* The squared distance to each row, or minus the inner product. */
     void (*measure)(const VectorLayout *, const float *query, const uint32_t *slots, int count, float *out);
     void (*decode)(const VectorLayout *, uint32_t slot, float *out);
-    /* A bit for each of up to 32 values that is below the limit. Reads all 32. */
-    uint32_t (*below)(const float *values, int count, float limit);
     /* Copies `count` links, a multiple of 8, and returns a bit for each that is not in the bitmap. */
     uint32_t (*unvisited)(const uint32_t *links, int count, const uint64_t *visited, uint32_t *copy);
     /* Inserts into a sorted pool, which has room for 4 more, and returns the place. */
@@ -76,11 +84,13 @@ static inline void prefetch_bytes(const void *start, size_t count) {
     for (size_t offset = 0; offset < count; offset += 64) __builtin_prefetch((const char *)start + offset);
 }
 
-static inline int lowest_bit(uint32_t bits) { return __builtin_ctz(bits); }
+static inline int lowest_bit(uint64_t bits) { return __builtin_ctzll(bits); }
 
-static inline int bit_at(const uint64_t *bits, uint32_t slot) { return bits[slot >> 6] >> (slot & 63) & 1; }
+/* For bitmaps and links that other threads use meanwhile. */
+static inline int bit_at(const uint64_t *bits, uint32_t slot) {
+    return __atomic_load_n(bits + (slot >> 6), __ATOMIC_RELAXED) >> (slot & 63) & 1;
+}
 
-/* For bitmaps and links that other threads read meanwhile. */
 static inline void set_shared_bit(uint64_t *bits, uint32_t slot) {
     __atomic_fetch_or(bits + (slot >> 6), 1ull << (slot & 63), __ATOMIC_SEQ_CST);
 }

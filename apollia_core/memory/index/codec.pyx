@@ -132,6 +132,7 @@ cdef class Codec:
         self.kernels.rotate(rotated, rotated + dim, self.signs, dim, self.stages)
         probe.coded.scale = factor * self.kernels.quantise(rotated, dim, &probe.coded)
         probe.coded.constant = -along_centre if self.layout.inner_product else squared
+        probe.coded.doubt = 0
         probe.noise = factor * sqrt(squared)
 
     cdef void write_row(self, Probe *probe, Slot slot) noexcept nogil:

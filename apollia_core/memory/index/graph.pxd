@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from apollia_core.memory.index.codec cimport Probe
-from apollia_core.memory.index.native cimport Candidate, Slot
+from apollia_core.memory.index.native cimport BATCH_SLOTS, Candidate, Slot
 from apollia_core.memory.index.table cimport Table
 
 cdef enum:
@@ -35,11 +35,14 @@ cdef class Graph:
     cdef Slot *links[LAYERS]
     cdef object closed_array
     cdef uint64_t *closed  # Slots that no walk may enter.
+    cdef Slot landmarks[BATCH_SLOTS]
+    cdef int landmark_count
 
     cdef int level(self, Slot slot) noexcept nogil
     cdef int open_walk(self, Walk *walk) except -1 nogil
     cdef void close_walk(self, Walk *walk) noexcept nogil
     cdef int begin(self, Walk *walk, bint exact) noexcept nogil
+    cdef void visit_landmarks(self, Walk *walk) noexcept nogil
     cdef void explore(self, Walk *walk, int layer, int beam) noexcept nogil
     cdef bint was_misled(self, Walk *walk, Candidate anchor) noexcept nogil
     cdef int install(self, list layers, Py_ssize_t capacity) except -1

@@ -12,12 +12,14 @@ cimport cython
 from libc.math cimport INFINITY, sqrtf
 from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport free
-from libc.string cimport memcpy, memmove
+from libc.string cimport memcpy, memmove, memset
 
 from apollia_core.memory.index.native cimport (
+    BATCH_SLOTS,
     Candidate,
     RecordHeader,
     Slot,
+    Slots,
     VectorKernels,
     VectorLayout,
     address,
@@ -39,6 +41,8 @@ import numpy as np
 from apollia_core.errors import CorruptFile
 from apollia_core.memory.index.arrays import aligned_zeros, grown
 
+MOST_LANDMARKS = BATCH_SLOTS
+
 
 def layer_shapes(Py_ssize_t slots):
     return [(((slots - 1) >> (LAYER_BITS * layer)) + 1, degree_of(layer)) for layer in range(LAYERS)]
@@ -51,21 +55,26 @@ cdef inline float separation(Walk *walk, const VectorLayout *layout, Candidate c
     return max(candidate.distance, <float>0)
 
 
+cdef inline bint first_visit(uint64_t *visited, Slot slot) noexcept nogil:
+    cdef uint64_t word = visited[slot >> 6]
+    if word >> (slot & 63) & 1:
+        return False
+    visited[slot >> 6] = word | 1ULL << (slot & 63)
+    return True
+
+
 cdef inline int gather(Graph graph, Walk *walk, Slot slot, int layer, Slot *fresh) noexcept nogil:
-    """Collect the slot's unvisited links, mark them, and start fetching their records."""
+    """Collect the slot's unvisited links, and mark them."""
     cdef Slot links[BASE_DEGREE]
     cdef uint64_t *visited = walk.visited
-    cdef VectorLayout layout = graph.table.layout[0]
-    cdef int count = 0
+    cdef size_t count = 0
     cdef uint32_t bits = graph.table.codec.kernels.unvisited(
         links_of(graph, slot, layer), degree_of(layer), visited, links
     )
     while bits:
         slot = links[lowest_bit(bits)]
         bits &= bits - 1
-        if not bit_at(visited, slot):  # A list that is being rewritten may hold a slot twice.
-            visited[slot >> 6] |= 1ULL << (slot & 63)
-            prefetch_bytes(record_at(&layout, slot), layout.record_bytes)
+        if first_visit(visited, slot):  # A list that is being rewritten may hold a slot twice.
             fresh[count] = slot
             count += 1
     return count
@@ -88,18 +97,23 @@ cdef inline void narrow(Walk *walk, const VectorLayout *layout) noexcept nogil:
     walk.horizon = horizon
 
 
-cdef inline int admit(Graph graph, Walk *walk, const Slot *slots, int count, int cursor) noexcept nogil:
+cdef inline int admit(Graph graph, Walk *walk, Slots now, Slots coming, int cursor) noexcept nogil:
     """Score slots and pool the near ones. Returns `cursor`, the first unexpanded place, updated."""
     cdef const VectorKernels *kernels = graph.table.codec.kernels
     cdef Candidate *pool = walk.pool
     cdef float distances[BASE_DEGREE]
     cdef int i, place
     cdef Slot likely
+    cdef const Slot *slots = now.slots
+    cdef uint32_t near = 0
     if walk.exact:
-        graph.table.measure(walk.probe.values, slots, count, distances)
+        graph.table.measure(walk.probe.values, slots, now.count, distances)
+        for i in range(now.count):
+            near |= <uint32_t>(distances[i] < walk.horizon) << i
     else:
-        kernels.estimate(graph.table.layout, &walk.probe.coded, slots, count, distances)
-    cdef uint32_t near = kernels.below(distances, count, walk.horizon)
+        near = kernels.estimate(graph.table.layout, &walk.probe.coded, now, coming, walk.horizon, distances)
+    if not near:
+        return cursor
     while near:
         i = lowest_bit(near)
         near &= near - 1
@@ -115,6 +129,17 @@ cdef inline int admit(Graph graph, Walk *walk, const Slot *slots, int count, int
         prefetch_bytes(links_of(graph, likely, 0), BASE_DEGREE * sizeof(Slot))
     narrow(walk, graph.table.layout)
     return cursor
+
+
+cdef void jump(Graph graph, Walk *walk, const Slot *slots, int count) noexcept nogil:
+    """Visit slots that no link led to."""
+    cdef Slot fresh[BATCH_SLOTS]
+    cdef int i, size = 0
+    memset(fresh, 0, sizeof(fresh))
+    for i in range(count):
+        fresh[size] = slots[i]
+        size += first_visit(walk.visited, slots[i])
+    admit(graph, walk, Slots(&fresh[0], size), Slots(&fresh[0], 0), 0)
 
 
 @cython.final
@@ -157,6 +182,16 @@ cdef class Graph:
         self.install([grown(layer, shape[0]) for layer, shape in zip(self.layers, shapes)], capacity)
         self.table.grow(capacity)
 
+    def set_landmarks(self, slots):
+        """Have every search look at the first few of these. One that later leaves does no harm."""
+        cdef const Slot *first = <Slot *>address(slots)
+        cdef int count = min(len(slots), BATCH_SLOTS)
+        with nogil:
+            lock_exclusive(&self.table.lock)
+            memcpy(self.landmarks, first, count * sizeof(Slot))
+            self.landmark_count = count
+            unlock(&self.table.lock)
+
     cdef int level(self, Slot slot) noexcept nogil:
         # Each run of 32 promotes one member, picked by a hash so that periodic data has no say.
         cdef int level = 0
@@ -184,10 +219,12 @@ cdef class Graph:
         cdef Slot entry = load_slot(&self.entry)
         memcpy(walk.visited, self.closed, bitmap_bytes(self.capacity))
         walk.exact, walk.size, walk.horizon = exact, 0, INFINITY
-        if not bit_at(walk.visited, entry):
-            walk.visited[entry >> 6] |= 1ULL << (entry & 63)
-            admit(self, walk, &entry, 1, 0)
+        jump(self, walk, &entry, 1)
         return self.level(entry)
+
+    cdef void visit_landmarks(self, Walk *walk) noexcept nogil:
+        if self.landmark_count:
+            jump(self, walk, self.landmarks, self.landmark_count)
 
     cdef void explore(self, Walk *walk, int layer, int beam) noexcept nogil:
         """Follow the layer's links until the pool's first `beam` entries have all been expanded.
@@ -195,10 +232,11 @@ cdef class Graph:
         The pool carries over from the layer above, so nothing is scored twice.
         """
         cdef Candidate *pool = walk.pool
-        cdef Slot buffers[2][BASE_DEGREE]
+        cdef Slot buffers[2][BATCH_SLOTS]
         cdef Slot *fresh = buffers[0]
         cdef Slot *waiting = buffers[1]
         cdef int i, fresh_count, waiting_count = 0, cursor = 0
+        memset(buffers, 0, sizeof(buffers))
         for i in range(walk.size):
             pool[i].slot &= ~EXPANDED
         while True:
@@ -213,8 +251,7 @@ cdef class Graph:
             elif not waiting_count:
                 return
             # Scoring runs one expansion behind, which gives memory the time to answer.
-            if waiting_count:
-                cursor = admit(self, walk, waiting, waiting_count, cursor)
+            cursor = admit(self, walk, Slots(waiting, waiting_count), Slots(fresh, fresh_count), cursor)
             fresh, waiting, waiting_count = waiting, fresh, fresh_count
 
     cdef bint was_misled(self, Walk *walk, Candidate anchor) noexcept nogil:

@@ -8,14 +8,17 @@ from apollia_core.memory.index.table cimport Table
 cdef struct Matches:  # The slots that a search may return.
     const uint64_t *bits
     Py_ssize_t count
-    Slot *slots  # With no filter, listed when the first scan needs them.
+    Slot *slots  # NULL until a scan needs them.
 
 
-cdef struct Filter:  # Keys, and their slots at one revision of the table. All in one allocation.
+cdef struct Filter:  # Keys, and their slots at one revision of the table.
     Matches matches
     uint64_t revision
     Py_ssize_t key_count
     uint64_t *keys
+
+
+cdef int list_slots(Matches *matches, Py_ssize_t capacity) except -1 nogil
 
 
 @cython.final

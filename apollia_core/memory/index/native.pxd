@@ -11,6 +11,7 @@ cdef extern from "vector_kernels.h" nogil:
     enum:
         CODE_BLOCK
         ROW_BLOCK
+        BATCH_SLOTS
 
     ctypedef struct RecordHeader:
         float scale, bias, error, step
@@ -29,6 +30,11 @@ cdef extern from "vector_kernels.h" nogil:
         int8_t *code
         float scale, constant
         int code_sum
+        float doubt
+
+    ctypedef struct Slots:
+        const Slot *slots
+        int count
 
     ctypedef struct Candidate:
         Slot slot
@@ -38,10 +44,11 @@ cdef extern from "vector_kernels.h" nogil:
         double (*squared_length)(const float *, int) noexcept nogil
         void (*rotate)(float *, float *, const float *, int, int) noexcept nogil
         float (*quantise)(const float *, int, CodedQuery *) noexcept nogil
-        void (*estimate)(const VectorLayout *, const CodedQuery *, const Slot *, int, float *) noexcept nogil
+        uint32_t (*estimate)(
+            const VectorLayout *, const CodedQuery *, Slots, Slots, float, float *
+        ) noexcept nogil
         void (*measure)(const VectorLayout *, const float *, const Slot *, int, float *) noexcept nogil
         void (*decode)(const VectorLayout *, Slot, float *) noexcept nogil
-        uint32_t (*below)(const float *, int, float) noexcept nogil
         uint32_t (*unvisited)(const Slot *, int, const uint64_t *, Slot *) noexcept nogil
         int (*insert)(Candidate *, int, Candidate) noexcept nogil
 
@@ -50,7 +57,7 @@ cdef extern from "vector_kernels.h" nogil:
     RecordHeader *record_at(const VectorLayout *, Slot)
     uint32_t *row_at(const VectorLayout *, Slot)
     void prefetch_bytes(const void *, size_t)
-    int lowest_bit(uint32_t)
+    int lowest_bit(uint64_t)
     bint bit_at(const uint64_t *, Slot)
     void set_shared_bit(uint64_t *, Slot)
     void clear_shared_bit(uint64_t *, Slot)

@@ -5,22 +5,24 @@
 
 cimport cython
 from libc.math cimport INFINITY, log10f, logf, sqrtf
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport free
 
 from apollia_core.memory.index.codec cimport Probe
 from apollia_core.memory.index.graph cimport EXPANDED, Graph, Walk, codes_suit
-from apollia_core.memory.index.matches cimport Filter, Filters, Matches
+from apollia_core.memory.index.matches cimport Filter, Filters, Matches, list_slots
 from apollia_core.memory.index.native cimport (
+    BATCH_SLOTS,
     Candidate,
+    CodedQuery,
     Slot,
-    VectorLayout,
+    Slots,
     allocate,
     bit_at,
     init_lock,
     lock_exclusive,
     lock_shared,
-    prefetch_bytes,
+    lowest_bit,
     record_at,
     unlock,
 )
@@ -91,12 +93,9 @@ cdef void rank(Table table, Probe *probe, Candidate *bounds, Py_ssize_t count, B
 
 
 cdef int scan(Table table, Probe *probe, Matches *matches, Best *best) except -1 nogil:
-    cdef Py_ssize_t i, at = 0, count = matches.count
+    cdef Py_ssize_t i, count = matches.count
     if not matches.slots:
-        matches.slots = <Slot *>allocate((count + 1) * sizeof(Slot))
-        for i in range(table.capacity):
-            matches.slots[at] = i
-            at += bit_at(matches.bits, i)
+        list_slots(matches, table.capacity)
     cdef Candidate *bounds = <Candidate *>allocate(count * sizeof(Candidate))
     if count <= FEW:
         for i in range(count):
@@ -113,26 +112,25 @@ cdef Py_ssize_t shortlist(
     Table table, Probe *probe, const Matches *matches, Candidate *bounds, Best *best
 ) noexcept nogil:
     """The matches whose lower bound is under the `best.limit`th upper bound so far. Returns how many."""
-    cdef const Slot *slots = matches.slots
-    cdef VectorLayout layout = table.layout[0]
-    cdef float estimates[BATCH]
-    cdef float margin, limit = INFINITY, doubt = SCAN_DOUBT * probe.noise
-    cdef Py_ssize_t i, size, kept = 0, left = matches.count
-    best.size = 0
-    while left:
-        size = min(<Py_ssize_t>BATCH, left)
-        for i in range(size, min(size + BATCH, left)):
-            prefetch_bytes(record_at(&layout, slots[i]), layout.record_bytes)
-        table.codec.kernels.estimate(&layout, &probe.coded, slots, size, estimates)
-        for i in range(size):
-            margin = doubt * record_at(&layout, slots[i]).error
-            bounds[kept] = Candidate(slots[i], estimates[i] - margin)
-            kept += estimates[i] - margin <= limit
-            if estimates[i] + margin < limit:
-                offer(best, estimates[i] + margin, slots[i])
-                limit = reach(best)
-        slots += size
-        left -= size
+    cdef CodedQuery query = probe.coded
+    cdef Slots now = Slots(matches.slots, 0), coming = now
+    cdef float lower[BATCH_SLOTS]
+    cdef Py_ssize_t i, kept = 0, left = matches.count
+    cdef uint32_t near
+    cdef float margin
+    query.doubt, best.size = SCAN_DOUBT * probe.noise, 0
+    while left or coming.count:
+        now = coming
+        coming = Slots(now.slots + now.count, min(<Py_ssize_t>BATCH_SLOTS, left))
+        left -= coming.count
+        near = table.codec.kernels.estimate(table.layout, &query, now, coming, reach(best), lower)
+        while near:
+            i = lowest_bit(near)
+            near &= near - 1
+            bounds[kept] = Candidate(now.slots[i], lower[i])
+            kept += 1
+            margin = query.doubt * record_at(table.layout, now.slots[i]).error
+            offer(best, lower[i] + 2 * margin, now.slots[i])
     return kept
 
 
@@ -184,6 +182,7 @@ cdef bint finish(Graph graph, Walk *walk, const Matches *matches, Best *best) no
     cdef int i, count = 0
     cdef Slot slot
     cdef float doubt = 0 if walk.exact else WALK_DOUBT * walk.probe.noise
+    graph.visit_landmarks(walk)
     graph.explore(walk, 0, walk.most)
     for i in range(walk.size):
         slot = walk.pool[i].slot & ~EXPANDED
@@ -191,6 +190,9 @@ cdef bint finish(Graph graph, Walk *walk, const Matches *matches, Best *best) no
             slot, walk.pool[i].distance - doubt * record_at(graph.table.layout, slot).error
         )
         count += bit_at(matches.bits, slot)
+        # A filter that shuns the query's surroundings leaves its matches where the walk was not thorough.
+        if i == walk.anchor + walk.anchor // 2 and count < best.limit:
+            break
     if count < best.limit:
         return False
     rank(graph.table, &walk.probe, walk.pool, count, best)
@@ -200,13 +202,14 @@ cdef bint finish(Graph graph, Walk *walk, const Matches *matches, Best *best) no
     return True
 
 
-cdef bint plan(Walk *walk, Table table, Py_ssize_t k, double ef, Py_ssize_t matches) noexcept nogil:
-    """Set the walk's limits. Returns false if a scan is cheaper.
+cdef bint plan(
+    Walk *walk, Table table, Py_ssize_t k, double ef, Py_ssize_t matches, double dilution
+) noexcept nogil:
+    """Set the limits of a walk that passes `dilution` slots for each match. False if a scan is cheaper.
 
     The walk stops by distance, not after `ef` candidates, so easy queries end early and hard ones go
     on. The factors were tuned on sentence embeddings, where the pool then holds about `ef`.
     """
-    cdef double dilution = <double>table.count / matches
     cdef double anchor = max(k, <Py_ssize_t>ANCHOR)
     cdef double least
     if ef:
@@ -240,25 +243,40 @@ cdef void report(Table table, Best *best, Py_ssize_t k, uint64_t *keys, float *d
         distances[best.size] = farthest.distance + table.layout.inner_product
 
 
+cdef int find_nearest(
+    Graph graph, const float *query, Py_ssize_t ef, Matches *matches, Best *best
+) except -1 nogil:
+    """Walk ever wider until enough matches are found, or until a scan is cheaper."""
+    cdef double dilution = <double>graph.table.count / matches.count
+    cdef Walk walk
+    cdef bint walking
+    while True:
+        walking = plan(&walk, graph.table, best.limit, ef, matches.count, dilution)
+        try:
+            graph.open_walk(&walk)
+            graph.table.codec.load(&walk.probe, query)
+            if matches.count > FEW:
+                graph.table.codec.code_query(&walk.probe)
+            if not walking:
+                return scan(graph.table, &walk.probe, matches, best)
+            if travel(graph, &walk, matches, best):
+                return 0
+        finally:
+            graph.close_walk(&walk)
+        dilution *= 4
+
+
 cdef Py_ssize_t answer_among(Graph graph, Matches *matches, const Request *request) except -1 nogil:
     cdef Py_ssize_t i, k = min(request.k, matches.count)
     if not k:
         return 0
-    cdef Walk walk
-    cdef bint walking = plan(&walk, graph.table, k, request.ef, matches.count)
     cdef Best best = Best(NULL, 0, min(max(k, <Py_ssize_t>ANCHOR), matches.count))
+    best.heap = <Candidate *>allocate(best.limit * sizeof(Candidate))
     try:
-        graph.open_walk(&walk)
-        best.heap = <Candidate *>allocate(best.limit * sizeof(Candidate))
         for i in range(request.count):
-            graph.table.codec.load(&walk.probe, request.queries + i * graph.table.codec.dim)
-            if matches.count > FEW:
-                graph.table.codec.code_query(&walk.probe)
-            if not (walking and travel(graph, &walk, matches, &best)):
-                scan(graph.table, &walk.probe, matches, &best)
+            find_nearest(graph, request.queries + i * graph.table.codec.dim, request.ef, matches, &best)
             report(graph.table, &best, k, request.keys + i * request.k, request.distances + i * request.k)
     finally:
-        graph.close_walk(&walk)
         free(best.heap)
     return k
 

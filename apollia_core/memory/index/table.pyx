@@ -9,7 +9,7 @@ searches wait only for these short steps. One thread writes at a time.
 """
 
 cimport cython
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport free
 from libc.string cimport memset
 
@@ -285,6 +285,15 @@ cdef class Table:
         for i in range(len(slots)):
             key[i] = record_at(self.layout, slot[i]).key
         return keys
+
+    def checksums_at(self, slots):
+        cdef const Slot *slot = <Slot *>address(slots)
+        checksums = np.empty(len(slots), np.uint32)
+        cdef uint32_t *checksum = <uint32_t *>address(checksums)
+        cdef Py_ssize_t i
+        for i in range(len(slots)):
+            checksum[i] = record_at(self.layout, slot[i]).checksum
+        return checksums
 
     def vectors_at(self, slots):
         cdef const Slot *slot = <Slot *>address(slots)

@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from apollia_core.memory.index.arguments import Floats, Keys
-from apollia_core.memory.index.graph import Graph
+from apollia_core.memory.index.graph import MOST_LANDMARKS, Graph
 from apollia_core.memory.index.linker import Linker
 
 MAX_SLOTS = 2**31 - 1
 SLOTS_PER_THREAD = 32  # Fewer are not worth handing to another thread.
 CENTRE_SAMPLE = 1024
 CENTRE_DRIFT = 0.02  # Codes are redone when the mean's squared offset is this share of the variance.
+MANY_COPIES = 10
 
 
 class Writer:
@@ -23,7 +24,8 @@ class Writer:
         self.graph = graph
         self._table = graph.table
         self._linker = Linker(graph)
-        self._until_centre_check = 0
+        self._until_centre_check = self._until_copy_check = 0
+        self._follow_copies(0)
 
     def add(self, keys: Keys, vectors: Floats, threads: int) -> None:
         table = self._table
@@ -41,6 +43,7 @@ class Writer:
                 self._sweep(threads)
             done += size
             self._follow_centre(size)
+        self._follow_copies(done)
 
     def remove(self, keys: Keys, threads: int) -> None:
         self.settle()
@@ -50,6 +53,7 @@ class Writer:
             self._table.withdraw(keys[done : done + size])
             self._sweep(threads)
             done += size
+        self._follow_copies(len(keys))
 
     def settle(self) -> None:
         """Check a mapped index in full, and finish a write that was interrupted."""
@@ -97,3 +101,20 @@ class Writer:
         offset = mean - table.codec.centre[: len(mean)]
         if np.square(offset).sum() > CENTRE_DRIFT * sample.var(axis=0).sum():
             table.recentre(mean.astype(np.float32))
+
+    def _follow_copies(self, changed: int) -> None:
+        """Make landmarks of the most copied vectors, at a constant cost for each change.
+
+        A chain of copies has no more links into it than one vector has, yet a search that misses it
+        loses all its results.
+        """
+        self._until_copy_check -= changed
+        if self._until_copy_check > 0:
+            return
+        self._until_copy_check = max(self._table.count // 128, MANY_COPIES)
+        slots = self._table.visible_slots()
+        checksums = self._table.checksums_at(slots)
+        distinct, copies = np.unique(checksums, return_counts=True)
+        many = np.flatnonzero(copies >= MANY_COPIES)
+        most_copied = distinct[many[np.argsort(-copies[many])][:MOST_LANDMARKS]]
+        self.graph.set_landmarks(slots[[np.argmax(checksums == checksum) for checksum in most_copied]])

@@ -52,6 +52,11 @@ def test_a_bad_index(arguments):
         VectorIndex(*arguments)
 
 
+def test_an_index_that_was_never_initialised():
+    with pytest.raises(ValueError, match="initialised"):
+        VectorIndex.__new__(VectorIndex).search(GOOD, 1)
+
+
 def test_lists_float64_and_strided_arrays():
     vectors = embeddings(40, 8)
     expected = index_of(vectors).search(vectors, 3)

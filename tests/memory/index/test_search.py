@@ -69,9 +69,34 @@ def test_filters(index, vectors, queries, share):
     assert recall(index, queries, vectors[allowed], allowed, allow=allowed) >= 0.95
 
 
-def test_a_wide_filter_that_shuts_out_the_query_s_neighbourhood(index, vectors, queries):
-    far = np.argsort(distances(queries[:1], vectors)[0])[1000:]
-    assert recall(index, queries[:1], vectors[far], far, allow=far) == 1
+@pytest.mark.parametrize("shut_out", [8, 20, 35, 1000, COUNT // 2])
+def test_a_filter_that_shuts_out_the_query_s_neighbourhood(index, vectors, queries, shut_out):
+    orders = np.argsort(distances(queries[:20], vectors))
+    recalls = [
+        recall(index, [query], vectors[far], far, allow=far)
+        for query, far in zip(queries, orders[:, shut_out:], strict=False)
+    ]
+    assert np.mean(recalls) >= 0.95
+
+
+def test_a_filter_is_not_reused_once_it_or_the_index_has_changed():
+    vectors = embeddings(40)
+    index, allow = index_of(vectors[:30]), np.array([1, 2, 35], np.uint64)
+
+    def found():
+        return index.search(vectors[0], 5, allow=allow)[0].tolist()
+
+    assert set(found()) == {1, 2}
+    allow[0] = 3
+    assert set(found()) == {2, 3}
+    index.add(35, vectors[35])
+    assert set(found()) == {2, 3, 35}
+    index.add(2, vectors[0])
+    assert found()[0] == 2
+    index.remove(3)
+    assert found() == [2, 35]
+    index.remove(range(3, 30))  # So many that the graph is built anew.
+    assert found() == [2, 35]
 
 
 def test_a_filter_counts_each_stored_key_once(index, queries):
@@ -108,9 +133,23 @@ def test_a_thousand_duplicates(vectors, queries, jitter):
         assert keys.min() >= gone and keys.max() < 1000
 
 
-@pytest.mark.parametrize("metric", METRICS)
-def test_portable_kernels_agree_with_the_fastest(tmp_path, monkeypatch, metric):
-    vectors, queries = embeddings(2500, 200), embeddings(60, 200, seed=1)
+def test_duplicates_are_found_from_far_away(tmp_path):
+    """Each query lies between a cluster and some copies. The copies are nearer, but few links lead there."""
+    random = np.random.default_rng(0)
+    centres = random.normal(size=(120, 96))
+    centres /= np.linalg.norm(centres, axis=1, keepdims=True)
+    clusters = np.tile(centres[20:], (40, 1)) + 0.05 * random.normal(size=(4000, 96))
+    mixed = np.concatenate([clusters, np.tile(centres[:20], (50, 1))])
+    queries = np.tile(centres[:20], (5, 1)) + centres[20:]
+    index = index_of(mixed)
+    index.save(tmp_path / "index")
+    for searched in (index, VectorIndex.load(tmp_path / "index")):
+        assert recall(searched, queries, mixed, ef=12) >= 0.95
+
+
+@pytest.mark.parametrize(("metric", "dim"), [("cosine", 384), ("ip", 200), ("l2", 200)])
+def test_portable_kernels_agree_with_the_fastest(tmp_path, monkeypatch, metric, dim):
+    vectors, queries = embeddings(2500, dim), embeddings(60, dim, seed=1)
     fastest = index_of(vectors, metric)
     fastest.save(tmp_path / "index")
     monkeypatch.setenv("APOLLIA_VECTOR_KERNELS", "portable")
