@@ -14,7 +14,6 @@ from typing import Any
 from pydantic_core import to_json
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
 from starlette.applications import Starlette
@@ -28,11 +27,14 @@ from apollia_core.serve.service import Endpoint, RuntimeService
 from apollia_core.serve.settings import Reference, Settings
 from apollia_core.types import Stats
 
-# Its public alias, in ray.serve.llm, cannot be imported without vLLM or SGLang.
-_PREFIX_ROUTER = (
-    "ray.llm._internal.serve.routing_policies.prefix_aware.prefix_aware_router.PrefixCacheAffinityRouter"
-)
-_IMBALANCE = 16  # requests between the busiest replica and the idlest, past which load decides
+_PREFIX_ROUTER = {
+    # Its public alias, in ray.serve.llm, cannot be imported without vLLM or SGLang.
+    "request_router_class": (
+        "ray.llm._internal.serve.routing_policies.prefix_aware.prefix_aware_router.PrefixCacheAffinityRouter"
+    ),
+    # Load decides once the busiest replica has 8 requests more than the idlest.
+    "request_router_kwargs": {"imbalanced_threshold": 8, "do_eviction": True},
+}
 _ROUTED_BYTES = 16_384
 _STATS_TIMEOUT_SECS = 5
 
@@ -50,17 +52,18 @@ def build_app(
     The other keywords are those of `Runtime`.
     """
     settings = (settings or Settings()).named_after(model, runtime.get("embedding_model")).served_by(LOCAL)
-    router = RequestRouterConfig(
-        request_router_class=_PREFIX_ROUTER,
-        request_router_kwargs={"imbalanced_threshold": _IMBALANCE, "do_eviction": True},
-    )
-    options: dict[str, Any] = {"request_router_config": router, "max_ongoing_requests": settings.max_requests}
+    options: dict[str, Any] = {
+        "request_router_config": _PREFIX_ROUTER,
+        "max_ongoing_requests": settings.max_requests,
+    }
     engine = serve.deployment(Engine).options(**options | dict(deployment or {}))
     # Ray lets more through than the application takes, which refuses the rest in OpenAI's shape.
     front = serve.deployment(serve.ingress()(Front)).options(
         max_ongoing_requests=2 * settings.max_requests + 8, ray_actor_options={"num_cpus": 0}
     )
-    return front.bind(engine.bind(replace(settings, api_key=None), {"model": model, **runtime}), settings)
+    engines = engine.bind(replace(settings, api_key=None), {"model": model, **runtime})
+    application: serve.Application = front.bind(engines, settings)
+    return application
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,9 +79,10 @@ def _prompt_of(body: bytes) -> str:
         given = parameters(body)
     except ApiError:
         return ""  # Any replica will refuse it.
-    if "messages" not in given:
+    if not isinstance(messages := given.get("messages"), list):
         return ""
-    return to_json([given.get("tools"), given["messages"]])[:_ROUTED_BYTES].decode(errors="ignore")
+    contents = [message.get("content") for message in messages if isinstance(message, dict)]
+    return to_json([given.get("tools"), contents])[:_ROUTED_BYTES].decode(errors="ignore")
 
 
 class Engine:
@@ -121,7 +125,7 @@ class _Replicas:
         except (RayError, RayServeException) as error:
             yield failure(ApiError(503, f"a replica could not answer ({type(error).__name__}): try again"))
         finally:
-            parts.cancel()
+            parts.cancel()  # type: ignore[no-untyped-call]
 
     async def stats(self) -> Mapping[str, Stats]:
         try:
