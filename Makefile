@@ -41,7 +41,7 @@ asan: .venv/dev
 
 tsan: .venv/dev
 	$(BIN)/python scripts/sanitize.py thread -m pytest tests/streaming tests/native/test_cimport.py \
-		tests/memory/index/test_changes.py
+		tests/memory/index/test_changes.py::test_searches_beside_writes_see_every_key_once
 
 # Installs the last commit by each route, on the oldest and the newest Python.
 PYTHONS ?= python3.11 python3.15

@@ -73,7 +73,7 @@ async def test_plain_text_passes_while_another_thread_holds_the_gil(driver, befo
 
 
 @pytest.mark.anyio
-async def test_the_example_relays_on_several_threads_while_the_index_grows(relay):
+async def test_the_example_relays_on_several_threads_while_the_index_changes(relay):
     vectors = np.random.default_rng(0).standard_normal((600, 32), dtype=np.float32)
     index, texts = VectorIndex(32), {}
     index.add(range(100), vectors[:100])
@@ -86,8 +86,13 @@ async def test_the_example_relays_on_several_threads_while_the_index_grows(relay
             tasks.start_soon(anyio.to_thread.run_sync, relay, reply, stream, index, vectors[key])
             texts[key] = "".join([text async for text in stream])
 
+    def change():
+        index.add(range(100, 600), vectors[100:], threads=2)
+        index.add(range(100, 300), vectors[400:], threads=2)
+        index.remove(range(300, 600), threads=2)
+
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(anyio.to_thread.run_sync, index.add, range(100, 600), vectors[100:])
+        tasks.start_soon(anyio.to_thread.run_sync, change)
         for key in range(4):
             tasks.start_soon(relay_and_read, key)
     assert texts == {key: f"{prose}[note {key}]" * 20 for key in range(4)}
