@@ -1,5 +1,4 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True
-# distutils: sources = csrc/engine/avx2.c csrc/engine/portable.c
 # distutils: include_dirs = csrc
 # distutils: extra_compile_args = -O3
 """Draws tokens without sorting the vocabulary.
@@ -17,12 +16,7 @@ from libc.math cimport INFINITY, isfinite
 from libc.stdint cimport uint8_t, uint64_t, uintptr_t
 from libc.stdlib cimport free, malloc
 
-from apollia_core.libllama.simd cimport (
-    APOLLIA_SUM_BLOCK,
-    apollia_best_kernels,
-    apollia_kernels,
-    apollia_portable_kernels,
-)
+from apollia_core.libllama.simd cimport APOLLIA_SUM_BLOCK, apollia_kernels, choose_kernels
 
 
 cdef float kth_largest(const float *weights, int count, int k, float *heap) noexcept nogil:
@@ -82,7 +76,7 @@ cdef class Workspace:
     cdef float *sums
 
     def __cinit__(self, int size, *, bint portable=False):
-        self.kernels = apollia_portable_kernels() if portable else apollia_best_kernels()
+        self.kernels = choose_kernels(portable)
         self.size, self.blocks = size, (size + APOLLIA_SUM_BLOCK - 1) // APOLLIA_SUM_BLOCK
         self.weights = <float *>malloc((2 * size + self.blocks) * sizeof(float))
         if self.weights == NULL:

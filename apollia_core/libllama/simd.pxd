@@ -43,8 +43,5 @@ cdef extern from "engine/kernels.h" nogil:
         void (*exponentials)(const float *, int64_t, float, float, float *) noexcept nogil
         void (*block_sums)(const float *, int64_t, float, float *) noexcept nogil
 
-    const apollia_kernels *apollia_portable_kernels()
-    const apollia_kernels *apollia_best_kernels()
-
 
 cdef const apollia_kernels *choose_kernels(bint portable) except NULL
