@@ -1,9 +1,11 @@
-# PYTHON is that of an environment with apollia_core, and for relay.pyx Cython and setuptools.
+# For Linux. PYTHON is that of an environment with apollia_core, and for relay.pyx Cython and setuptools.
 PYTHON ?= python3
 config = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("$1") or "")')
 
-ifeq ($(call config,Py_ENABLE_SHARED),1)
-LIBPYTHON = -L$(call config,LIBDIR) -Wl,-rpath,$(call config,LIBDIR) -lpython$(call config,LDVERSION)
+# `make SHARED=` links the static library even where there is a shared one.
+SHARED ?= $(wildcard $(call config,LIBDIR)/libpython$(call config,LDVERSION).so)
+ifneq ($(SHARED),)
+LIBPYTHON = $(SHARED) -Wl,-rpath,$(call config,LIBDIR)
 else
 # Extension modules look Python's functions up in the program, so it holds and exports them all.
 LIBPYTHON = -no-pie $(call config,LINKFORSHARED) \
