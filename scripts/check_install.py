@@ -1,0 +1,120 @@
+"""Install the last commit by each route, in clean environments outside the checkout, and run an agent.
+
+    python scripts/check_install.py OLDEST_PYTHON NEWEST_PYTHON
+
+The wheel is built and installed on the oldest Python, and the other routes on the newest. It needs git,
+make, GCC and objdump.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import tomllib
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
+# The modules that hold AVX2 kernels, which are chosen at run time.
+DISPATCHING = ("libllama/simd", "memory/index/codec")
+PORTABLE = "from apollia_core.libllama.kernels import new_hook; print(new_hook(1).name)"
+RELAY = """
+import anyio, numpy
+from apollia_core import TokenStream, VectorIndex
+from relay import relay
+
+stream, index, query = TokenStream(), VectorIndex(8), numpy.ones(8, "f4")
+index.add([7], [query])
+relay(b'See <tool_call>{"name": "recall"}</tool_call>', stream, index, query)
+print(anyio.run(stream.__anext__))
+"""
+
+
+def run(*command: str | Path, **settings: str) -> str:
+    return subprocess.check_output(command, text=True, env=os.environ | settings)
+
+
+def check(claim: str, holds: object) -> None:
+    print("ok    " if holds else "FAILED", claim, flush=True)
+    if not holds:
+        sys.exit(1)
+
+
+def environment(python: str, name: str, *requirements: str | Path, **settings: str) -> Path:
+    run(python, "-m", "venv", name)
+    interpreter = Path(name, "bin", "python").absolute()
+    install(interpreter, *requirements, **settings)
+    return interpreter
+
+
+def install(python: Path, *requirements: str | Path, **settings: str) -> None:
+    options = ["--quiet", "--no-compile", "--find-links=llama"]
+    run(python, "-m", "pip", "install", *options, *requirements, **settings)
+
+
+def check_agent(python: Path, route: str, **settings: str) -> None:
+    output = run(python, "source/examples/delivery.py", "B-204", "--model", MODEL, **settings)
+    version = run(python, "--version").strip()
+    check(f"an agent calls its tool: {route}, {version}", "result: Order B-204 is in" in output)
+
+
+def vector_functions(library: Path) -> set[str]:
+    """The functions with an instruction from AVX or later, which all start with a `v`."""
+    listing = run("objdump", "--disassemble", "--no-show-raw-insn", library)
+    functions = re.findall(r"<(.+)>:\n((?:.+\n)*)", listing)
+    return {name for name, code in functions if re.search(r":\tv", code)}
+
+
+def check_instructions(wheel: Path) -> None:
+    """A flag such as -march=native would spread AVX through the Cython code of every module."""
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall("unpacked")
+    libraries = list(Path("unpacked").rglob("*.so"))
+    spread = [
+        f"{library.name}: {name}"
+        for library in libraries
+        for name in vector_functions(library)
+        if not any(module in library.as_posix() for module in DISPATCHING) or "pyx" in name.lower()
+    ]
+    check(
+        f"{len(libraries)} modules use AVX only in their kernels {spread[:5] or ''}", libraries and not spread
+    )
+
+
+def check_wheel(python: str, wheel: Path) -> None:
+    check_instructions(wheel)
+    # With no compiler, nothing can be built on the way.
+    interpreter = environment(python, "from-wheel", wheel, CC="false", CXX="false")
+    check_agent(interpreter, "wheel")
+    portable = {"APOLLIA_VECTOR_KERNELS": "portable"}
+    check("the portable kernels can be chosen", run(interpreter, "-c", PORTABLE, **portable) == "portable\n")
+    check_agent(interpreter, "wheel, portable kernels", **portable)
+    install(interpreter, "cython", "setuptools>=77")
+    run("make", "-C", "source/examples/native", f"PYTHON={interpreter}", CFLAGS="-O0 -g0")
+    relayed = run(interpreter, "-c", RELAY, PYTHONPATH="source/examples/native", **portable)
+    check("the Cython example builds against the wheel and runs", relayed == "See [note 7]\n")
+    check("so does the C host", run("source/examples/native/host", MODEL, "Hello").startswith("0|"))
+
+
+def main(oldest: str, newest: str) -> None:
+    run("git", "clone", "--quiet", ROOT, "source")
+    builder = environment(oldest, "builder", "build")
+    # llama.cpp takes minutes to compile, and its one wheel serves every Python.
+    dependencies = tomllib.loads(Path("source/pyproject.toml").read_text())["project"]["dependencies"]
+    llama = next(name for name in dependencies if name.startswith("llama-cpp-python"))
+    run(builder, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir=llama", llama)
+    run(builder, "-m", "build", "--quiet", "--outdir=dist", "source")
+    check_wheel(oldest, next(Path("dist").glob("*.whl")))
+    check_agent(environment(newest, "from-sdist", next(Path("dist").glob("*.tar.gz"))), "source distribution")
+    check_agent(environment(newest, "from-git", f"git+{Path('source').absolute().as_uri()}"), "git URL")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    pythons = [run(python, "-c", "import sys; print(sys.executable)").strip() for python in sys.argv[1:]]
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        main(*pythons)
