@@ -9,12 +9,14 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
+import os
 import sqlite3
 import threading
 import uuid
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,16 +43,36 @@ class EmbedderChanged(ApolliaError):
     """The store was re-embedded, through another connection, during this call."""
 
 
+class _Replica:
+    """The index of one generation of a namespace. It lives while a `Vectors` of this process uses it."""
+
+    def __init__(self, generation: str, dimensions: int) -> None:
+        self.generation = generation
+        self.lock = threading.Lock()  # Guards the rest. Taken before a database's.
+        self.index = VectorIndex(dimensions, "cosine")
+        self.last_row = 0
+        self.unsaved = 0
+
+    def add(self, found: list[tuple[int, bytes]]) -> None:
+        rows, blobs = zip(*found, strict=True)
+        vectors = np.frombuffer(b"".join(blobs), _FLOAT).reshape(len(rows), -1)
+        self.index.add(np.array(rows, np.uint64), vectors, threads=1)  # The other cores are the models'.
+        self.last_row = rows[-1]
+        self.unsaved += len(rows)
+
+    def remove(self, rows: NDArray[np.uint64]) -> None:
+        self.unsaved += self.index.remove(rows, threads=1)
+
+
+_replicas: WeakValueDictionary[Hashable, _Replica] = WeakValueDictionary()
+
+
 class Vectors:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._database = store.database
         self._namespace = store.namespace
-        self._lock = threading.Lock()  # Guards the rest. Taken before the database's.
-        self._index: VectorIndex | None = None
-        self._generation = ""
-        self._last_row = 0
-        self._unsaved = 0
+        self._replica: _Replica | None = None
 
     def embedder(self) -> EmbedderRecord | None:
         with self._database.reading() as connection:
@@ -83,75 +105,69 @@ class Vectors:
             )
 
     def search(self, generation: str, query: NDArray[np.float32], limit: int) -> Scored:
-        with self._lock:
-            index = self._current_index(generation, len(query))
+        replica = self._replica_of(generation, len(query))
+        with replica.lock:
+            self._update(replica)
             missed = False
-            while len(index):
-                keys, distances = index.search(query, min(limit, len(index)))
+            while len(index := replica.index):
+                keys, distances = index.search(query, limit)
                 rows = keys.tolist()
                 entries = self._store.by_row(rows)
                 if len(entries) == len(rows):
                     pairs = zip(rows, distances.tolist(), strict=True)
                     return {row: (entries[row], 1 - distance) for row, distance in pairs}
-                self._remove(index, np.setdiff1d(keys, np.array(list(entries), np.uint64)))
+                replica.remove(np.setdiff1d(keys, np.array(list(entries), np.uint64)))
                 if missed:  # Twice: many are gone, and one sweep is cheaper than meeting them all.
-                    self._sweep(index)
+                    self._sweep(replica)
                 missed = True
             return {}
 
     def close(self) -> None:
-        with self._lock:
-            if self._index is not None and self._unsaved >= _CHANGES_WORTH_SAVING:
-                self._save(self._index)
-            self._index = None
+        replica, self._replica = self._replica, None
+        if replica:
+            with replica.lock:
+                if replica.unsaved >= _CHANGES_WORTH_SAVING:
+                    self._save(replica)
 
-    def _current_index(self, generation: str, dimensions: int) -> VectorIndex:
-        if self._index is None or self._generation != generation:
-            saved = self._load()
-            self._index = VectorIndex(dimensions, "cosine") if saved is None else saved
-            self._generation, self._unsaved = generation, 0
-            self._last_row = int(self._index.keys().max(initial=0))
-            if saved is not None:
-                self._sweep(saved)
-        index = self._index
+    def _replica_of(self, generation: str, dimensions: int) -> _Replica:
+        replica = self._replica
+        if replica is None or replica.generation != generation:
+            path = self._database.path
+            # The process, because a fork may leave a lock held; the path, because a copy has the generation.
+            key = os.getpid(), path and path.resolve(), self._namespace, generation
+            replica = self._replica = _replicas.setdefault(key, _Replica(generation, dimensions))
+        return replica
+
+    def _update(self, replica: _Replica) -> None:
+        if not replica.last_row and (saved := self._load(replica.generation)):
+            replica.index, replica.last_row = saved, int(saved.keys().max())
+            self._sweep(replica)
         while True:
             with self._database.reading() as connection:
-                try:
-                    _check_generation(connection, generation)
-                except EmbedderChanged:
-                    self._index = None
-                    raise
+                _check_generation(connection, replica.generation)
                 found = connection.execute(
                     "SELECT id, vector FROM vectors WHERE namespace = ? AND id > ? ORDER BY id LIMIT ?",
-                    (self._namespace, self._last_row, _ROWS_PER_READ),
+                    (self._namespace, replica.last_row, _ROWS_PER_READ),
                 ).fetchall()
             if found:
-                rows, blobs = zip(*found, strict=True)
-                vectors = np.frombuffer(b"".join(blobs), _FLOAT).reshape(len(rows), dimensions)
-                index.add(np.array(rows, np.uint64), vectors, threads=1)  # The other cores are the models'.
-                self._last_row = rows[-1]
-                self._unsaved += len(rows)
+                replica.add(found)
             if len(found) < _ROWS_PER_READ:
                 break
         # Saving at each doubling keeps its cost linear, and bounds what a crash makes us index again.
-        if self._unsaved >= max(_CHANGES_WORTH_SAVING, len(index) // 2):
-            self._save(index)
-        return index
+        if replica.unsaved >= max(_CHANGES_WORTH_SAVING, len(replica.index) // 2):
+            self._save(replica)
 
-    def _remove(self, index: VectorIndex, keys: NDArray[np.uint64]) -> None:
-        index.remove(keys, threads=1)
-        self._unsaved += len(keys)
-
-    def _sweep(self, index: VectorIndex) -> None:
+    def _sweep(self, replica: _Replica) -> None:
         live = np.array(self._store.live_rows(), np.uint64)
-        self._remove(index, np.setdiff1d(index.keys(), live, assume_unique=True))
+        replica.remove(np.setdiff1d(replica.index.keys(), live, assume_unique=True))
 
     @property
     def _folder(self) -> Path:
         return Path(f"{self._database.path}-index")
 
-    def _load(self) -> VectorIndex | None:
+    def _load(self, generation: str) -> VectorIndex | None:
         with self._database.reading() as connection:
+            _check_generation(connection, generation)
             query = "SELECT file FROM snapshots WHERE namespace = ?"
             snapshot = connection.execute(query, (self._namespace,)).fetchone()
         try:
@@ -160,25 +176,25 @@ class Vectors:
             logger.warning("rebuilding the index of %s: %s", self._database.path, error)
             return None
 
-    def _save(self, index: VectorIndex) -> None:
+    def _save(self, replica: _Replica) -> None:
         """Each save has a new name, known only to SQLite: a restored database never meets a later index."""
         if self._database.path is None:
             return
         prefix = hashlib.sha256(self._namespace.encode()).hexdigest()[:16]
-        name = f"{prefix}-{uuid.uuid4().hex}"
+        file = self._folder / f"{prefix}-{uuid.uuid4().hex}"
         try:
-            self._sweep(index)
+            self._sweep(replica)
             self._folder.mkdir(exist_ok=True)
-            index.save(self._folder / name)
+            replica.index.save(file)
             with self._database.writing() as connection:
-                _check_generation(connection, self._generation)
-                connection.execute("REPLACE INTO snapshots VALUES (?, ?)", (self._namespace, name))
-            for stale in self._folder.glob(f"*{prefix}-*"):
-                if stale.name != name:
-                    stale.unlink(missing_ok=True)
+                _check_generation(connection, replica.generation)
+                if file.exists():  # Otherwise another process has just saved, and cleared this one away.
+                    connection.execute("REPLACE INTO snapshots VALUES (?, ?)", (self._namespace, file.name))
+                    for stale in set(self._folder.glob(f"*{prefix}-*")) - {file}:
+                        stale.unlink(missing_ok=True)
         except (OSError, ApolliaError) as error:
             logger.warning("the index of %s was not saved: %s", self._database.path, error)
-        self._unsaved = 0
+        replica.unsaved = 0
 
 
 def _read_embedder(connection: sqlite3.Connection) -> EmbedderRecord | None:

@@ -1,5 +1,6 @@
 import shutil
 import time
+from pathlib import Path
 
 import anyio
 import pytest
@@ -132,6 +133,31 @@ async def test_the_saved_index_is_used_or_rebuilt_from_sqlite(path, harm, caplog
     assert not any(text.startswith("note") for text in embedder.documents)
     assert ("rebuilding" in caplog.text) == bool(harm)
     assert (list(saved.parent.iterdir()) == [saved]) == (not harm)
+
+
+async def test_open_contexts_share_one_index(path):
+    async with Memory(path, embedder=WordEmbedder()) as second:
+        async with Memory(path, embedder=WordEmbedder()) as first:
+            await fill(first, 1100)
+            await found(first, "note")
+            shutil.rmtree(folder := path.with_name("agent.db-index"))
+            await second.record("note late")
+            assert await found(second, "note late", limit=1) == ["note late"]
+        assert await found(second, "note n5", limit=1) == ["note n5"]
+    assert not folder.exists()  # A second index would have been built, and saved.
+
+
+async def test_a_save_clears_away_what_a_killed_one_left(path, monkeypatch):
+    for killed in (True, False):
+        with monkeypatch.context() as patch:
+            if killed:
+                patch.setattr(Path, "replace", lambda *_: None)
+                patch.setattr(Path, "unlink", lambda *_, **__: None)
+            async with Memory(path, embedder=WordEmbedder()) as memory:
+                await fill(memory, 1100)
+                await found(memory, "note")
+        (file,) = path.with_name("agent.db-index").iterdir()
+        assert (file.suffix == ".partial") == killed
 
 
 async def test_a_restored_backup_does_not_use_a_later_index(path):

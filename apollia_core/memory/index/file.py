@@ -62,7 +62,7 @@ def write(graph: Graph, path: Path) -> None:
     metric = METRICS.index(codec.metric)
     header = HEADER.pack(MAGIC, VERSION, codec.dim, metric, table.used, graph.entry, checksum.intdigest())
 
-    draft = path.with_name(f".{secrets.token_hex(8)}.partial")
+    draft = path.with_name(f".{path.name[:50]}.{secrets.token_hex(8)}.partial")
     try:
         with draft.open("xb") as file:
             if path.exists():
