@@ -48,6 +48,14 @@ cdef class Graph:
     cdef int install(self, list layers, Py_ssize_t capacity) except -1
 
 
+cdef inline bint first_visit(uint64_t *visited, Slot slot) noexcept nogil:
+    cdef uint64_t word = visited[slot >> 6]
+    if word >> (slot & 63) & 1:
+        return False
+    visited[slot >> 6] = word | 1ULL << (slot & 63)
+    return True
+
+
 cdef inline int degree_of(int layer) noexcept nogil:
     return UPPER_DEGREE if layer else BASE_DEGREE
 

@@ -55,14 +55,6 @@ cdef inline float separation(Walk *walk, const VectorLayout *layout, Candidate c
     return max(candidate.distance, <float>0)
 
 
-cdef inline bint first_visit(uint64_t *visited, Slot slot) noexcept nogil:
-    cdef uint64_t word = visited[slot >> 6]
-    if word >> (slot & 63) & 1:
-        return False
-    visited[slot >> 6] = word | 1ULL << (slot & 63)
-    return True
-
-
 cdef inline int gather(Graph graph, Walk *walk, Slot slot, int layer, Slot *fresh) noexcept nogil:
     """Collect the slot's unvisited links, and mark them."""
     cdef Slot links[BASE_DEGREE]

@@ -10,7 +10,7 @@ chain, two links each, so that they cannot fill each other's lists.
 
 cimport cython
 from libc.math cimport INFINITY
-from libc.string cimport memcpy
+from libc.string cimport memset
 
 from apollia_core.memory.index.graph cimport (
     BASE_DEGREE,
@@ -19,6 +19,7 @@ from apollia_core.memory.index.graph cimport (
     Walk,
     codes_suit,
     degree_of,
+    first_visit,
     links_of,
 )
 from apollia_core.memory.index.native cimport (
@@ -67,10 +68,11 @@ cdef inline void sort(Candidate *candidates, int count) noexcept nogil:
 
 
 cdef inline bint contains(const Slot *slots, int count, Slot slot) noexcept nogil:
-    cdef int i, found = 0
+    cdef int i
     for i in range(count):
-        found |= slots[i] == slot
-    return found
+        if load_slot(slots + i) == slot:
+            return True
+    return False
 
 
 @cython.final
@@ -273,13 +275,12 @@ cdef class Linker:
         cdef Slot nearby[BASE_DEGREE * (BASE_DEGREE + 1)]
         cdef Slot links[BASE_DEGREE + 1]
         cdef int i, j, count, found = 0, total = 0, degree = degree_of(layer)
-        memcpy(walk.visited, self.graph.closed, bitmap_bytes(self.graph.capacity))
+        memset(walk.visited, 0, bitmap_bytes(self.graph.capacity))
         for i in range(target_count):
             count = self.read_links(targets[i], layer, links)
             links[count] = targets[i]
             for j in range(count + 1):
-                if not bit_at(walk.visited, links[j]):
-                    walk.visited[links[j] >> 6] |= 1ULL << (links[j] & 63)
+                if first_visit(walk.visited, links[j]):
                     prefetch_bytes(links_of(self.graph, links[j], layer), degree * sizeof(Slot))
                     nearby[total] = links[j]
                     total += 1
