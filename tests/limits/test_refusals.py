@@ -3,6 +3,7 @@
 import resource
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import gguf
 import jsonschema
@@ -12,6 +13,7 @@ import pytest
 
 from apollia_core import McpServer, Runtime, ToolCallParser, VectorIndex, image_from_path, react
 from apollia_core.errors import BackendError, ContextOverflow, ModelLoadError
+from apollia_core.harness.mcp_connection import _list_tools
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.types import ToolSpec
@@ -207,6 +209,15 @@ def test_a_models_call_past_the_parsers_limits(dialect, call):
     with capped():
         kinds = [event.kind for event in parser.feed(f"<tool_call>\n{call}\n</tool_call>") + parser.close()]
     assert "malformed" in kinds and "call" not in kinds
+
+
+async def test_an_mcp_servers_endless_list_of_tools():
+    async def list_tools(cursor):
+        return SimpleNamespace(tools=[], next_cursor="more")
+
+    client = SimpleNamespace(server_capabilities=SimpleNamespace(tools={}), list_tools=list_tools)
+    with refused(ValueError, "1000 pages"):
+        await _list_tools(client)
 
 
 async def test_a_memory_query_and_metadata(tmp_path):
