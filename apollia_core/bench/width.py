@@ -126,12 +126,16 @@ def run(report: Report, part: tuple[str, ...] = ()) -> None:
             COMMAND_LINE: partial(_commands, workload),
             **{name: partial(_calls, workload, name) for name in INTERFACES},
         }
-        for _ in range(report.settings.repeats):
-            for name in part or PARTS:
+        for name in part or PARTS:
+            for _ in range(report.settings.repeats):
                 for feature, sample in parts[name]():
                     report.add(name, feature, sample)
+            if name in INTERFACES:
+                report.add(name, f"{workload.requests:,} queued requests", _queue(workload, name))
     report.note("A process is timed until it exits, with its bytecode and the system's file cache warm.")
-    report.note(f"Over HTTP the CPU time is the server's, and the queue has {CONNECTIONS} connections.")
+    report.note(
+        f"The queue is timed once. Over HTTP it has {CONNECTIONS} connections, and CPU time is the server's."
+    )
 
 
 def _timed(work: Callable[[], object], cpu_seconds: Callable[[], float], calls: int = 1) -> Sample:
@@ -196,6 +200,12 @@ def _calls(workload: Workload, name: str) -> Rows:
         yield from _long_prompts(workload, interface)
 
 
+def _queue(workload: Workload, name: str) -> Sample:
+    requests = [_user(f"Where is order {number}?") for number in range(workload.requests)]
+    with INTERFACES[name](workload.attending) as interface:
+        return _timed(partial(interface.queue, requests, max_tokens=1), interface.cpu_seconds)
+
+
 def _short_prompts(workload: Workload, interface: Interface) -> Rows:
     def timed(work: Callable[[], object], calls: int = 1) -> Sample:
         return _timed(work, interface.cpu_seconds, calls)
@@ -210,8 +220,6 @@ def _short_prompts(workload: Workload, interface: Interface) -> Rows:
         work()
         yield feature, timed(work, _CALLS)
     yield "a stream of 1,000 tokens", timed(partial(interface.stream, hello, max_tokens=1000, seed=0))
-    requests = [_user(f"Where is order {number}?") for number in range(workload.requests)]
-    yield f"{len(requests):,} queued requests", timed(partial(interface.queue, requests, max_tokens=1))
 
     specs = [*SHOP.tools, *OPERATIONS.tools] * (workload.tools // 10)
     functions = [
