@@ -28,7 +28,14 @@ def test_a_filter_is_no_slower_than_a_scan_of_its_matches(benchmark):
         case = f"filter passing {share}"
         assert report.find(case, OURS, index.FEWEST).median == 10
         assert report.find(case, OURS, index.RECALL).median >= 0.95
-        assert report.ratio(case, index.RATE, index.SCAN) >= NOISE
+        assert report.ratio(case, index.RATE, index.GATHERED_SCAN) >= NOISE
+        assert report.ratio(case, index.RATE, index.SCAN, index.NEW_FILTER) >= NOISE
+
+
+def test_duplicates_cost_no_recall(benchmark):
+    report = measure(benchmark, "duplicates")
+    for case in ("other queries", "queries near them"):
+        assert report.find(f"1,000 duplicates, {case}", OURS, index.RECALL).median >= 0.95
 
 
 def test_churn_costs_neither_recall_nor_room(benchmark):

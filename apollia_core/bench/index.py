@@ -5,6 +5,7 @@ Other parts measure filters, churn, duplicates, wide vectors and a million of th
 
 from __future__ import annotations
 
+import itertools
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -35,6 +36,7 @@ CHURN_ROUNDS = 20
 NARROW_EF = 20  # Shows damage to the graph that a wider walk would make up for.
 UNTUNED = f"{OURS}, default ef"
 FRESH = f"{OURS}, built afresh"
+NEW_FILTER = f"{OURS}, a new filter each call"
 SCAN = "numpy scan"
 GATHERED_SCAN = "numpy scan, gathered beforehand"
 
@@ -114,9 +116,10 @@ def _filtered_systems(
     place = np.full(len(task.vectors), -1)
     place[rows] = np.arange(len(rows))
 
-    def ours() -> Sample:
-        fewest = min(len(search(query, K, allow=allowed)[0]) for query in matches.queries)
-        return {**_time(lambda query: place[search(query, K, allow=allowed)[0]], matches), FEWEST: fewest}
+    def ours(*in_turn: np.ndarray) -> Sample:
+        allow = itertools.cycle(in_turn).__next__
+        fewest = min(len(search(query, K, allow=allow())[0]) for query in matches.queries)
+        return {**_time(lambda query: place[search(query, K, allow=allow())[0]], matches), FEWEST: fewest}
 
     def scan(vectors: Vectors, query: Vectors) -> np.ndarray:
         similarities = vectors @ query[0]
@@ -124,7 +127,8 @@ def _filtered_systems(
         return best[np.argsort(-similarities[best])]
 
     return {
-        OURS: ours,
+        OURS: partial(ours, allowed),
+        NEW_FILTER: partial(ours, allowed, allowed[::-1].copy()),  # The index keeps only the last.
         SCAN: partial(_time, lambda query: scan(task.vectors[rows], query), matches),
         GATHERED_SCAN: partial(_time, lambda query: scan(matches.vectors, query), matches),
     }
