@@ -7,6 +7,7 @@ import threading
 from array import array
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 from os import PathLike
 from pathlib import Path
@@ -20,6 +21,7 @@ from apollia_core.engine.matching import common_length
 from apollia_core.engine.prompt import Prompt, PromptBuilder
 from apollia_core.engine.sampler import Sampler, Workspace
 from apollia_core.engine.threads import default_threads, memory_limit
+from apollia_core.engine.worker import Worker
 from apollia_core.errors import ModelLoadError
 from apollia_core.libllama import kernels
 from apollia_core.libllama.context import Context
@@ -104,6 +106,7 @@ class LoadedModel:
                 model, self._vocabulary, context_length=self.context_length, dialect=settings.dialect
             )
             self._grammars = Grammars(self._vocabulary)
+            self._compiler = stack.enter_context(closing(Worker("apollia-grammar")))
             self._workspace = Workspace(len(self._vocabulary.pieces))
             self._forces_tokens = settings.optimisations.forced_tokens
             self._needs_anchors = settings.optimisations.prefix_sharing and not model.can_rewind
@@ -116,16 +119,17 @@ class LoadedModel:
             self.close = stack.pop_all().close
 
     def prepare(self, request: Request) -> tuple[Prompt, Job]:
-        """Render, tokenise and compile the grammar, on the calling thread rather than the engine's."""
+        """Render, tokenise and compile the grammar, off the engine's thread."""
         prompt = self._prompts.build(request)
         limit = self.context_length
         tokens = array("i", prompt.tokens)
+        constrain = partial(self._grammars.constraint, request, prompt)
         return prompt, Job(
             tokens,
             min(limit, len(prompt.tokens) + (request.max_tokens or limit)),
             self._vocabulary,
             Sampler(self._workspace, request.sampling),
-            self._grammars.constraint(request, prompt),
+            self._compiler.call(constrain) if request.tools or request.schema else constrain(),
             TokenStream(request.stop, capacity=UNREAD_BYTES),
             self._forces_tokens,
             prompt.opening_bias,

@@ -16,6 +16,7 @@ import pytest
 
 from apollia_core import Optimisations, Runtime, Stats, TokenStream
 from apollia_core.engine import disk_cache, drafting, loading
+from apollia_core.engine.grammar import Grammars
 from apollia_core.engine.job import Job
 from apollia_core.engine.scheduler import Scheduler
 from apollia_core.errors import BackendError, ModelLoadError
@@ -282,6 +283,20 @@ print(bool(next(stream)))
     )
     assert "before a fork" in done.stdout
     assert done.stdout.endswith("True\n")
+
+
+async def test_grammars_compile_on_one_thread_whose_errors_reach_the_caller(models, monkeypatch):
+    threads = set()
+
+    def refuse(*_):
+        threads.add(threading.current_thread())
+        raise BackendError("no such grammar")
+
+    monkeypatch.setattr(Grammars, "constraint", refuse)
+    async with Runtime(models["llama"], threads=1) as runtime:
+        errors = await runtime.llm.complete_many([ask("s", "u")] * 8, schema={"type": "null"})
+    assert [str(error) for error in errors] == ["no such grammar"] * 8
+    assert [(thread.name, thread.is_alive()) for thread in threads] == [("apollia-grammar", False)]
 
 
 async def test_sizes_that_cannot_work_are_refused(models, embedding_model):

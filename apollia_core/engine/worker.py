@@ -1,0 +1,39 @@
+"""One thread for work that allocates much and frees it later, such as compiling grammars.
+
+glibc gives each thread an arena that keeps its peak size, so on a pool of threads the process creeps up
+to many times that peak. The standard executors would refuse calls once the main thread has ended.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Worker:
+    def __init__(self, name: str) -> None:
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+
+    def call(self, work: Callable[[], T]) -> T:
+        future = Future[T]()
+        self._calls.put((work, future))
+        return future.result()
+
+    def close(self) -> None:
+        self._calls.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        for work, future in iter(self._calls.get, None):
+            try:
+                future.set_result(work())
+            except BaseException as error:  # A panic in Rust is no Exception.
+                future.set_exception(error)
+            del work, future  # An idle thread holds on to no request.
