@@ -8,7 +8,7 @@ import psutil
 from tests.serve.servers import as_command, raw_request, until
 
 CONNECTIONS = 500
-LEAVERS_TOKENS = 400
+LEAVERS_TOKENS = 1000
 
 
 async def visit(port, number, all_connected):
