@@ -6,6 +6,7 @@ import secrets
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from functools import partial
 from os import PathLike
 
 import numpy as np
@@ -13,8 +14,10 @@ from anyio import to_thread
 from numpy.typing import NDArray
 
 from apollia_core.engine.grammar import check_call
+from apollia_core.engine.job import Job
 from apollia_core.engine.lifetime import Lifetime
-from apollia_core.engine.loading import Settings
+from apollia_core.engine.loading import LoadedModel, Settings
+from apollia_core.engine.prompt import Prompt
 from apollia_core.errors import BackendNotConfigured
 from apollia_core.toolcalls import Dialect, Event, ToolCallParser
 from apollia_core.types import (
@@ -60,7 +63,7 @@ class Local:
             optimisations=optimisations,
             compute_lock=compute_lock or threading.Lock(),
         )
-        self._lifetime = Lifetime(self._settings)
+        self._lifetime = Lifetime(partial(LoadedModel, self._settings))
         weakref.finalize(self, self._lifetime.abandon).atexit = False
 
     @property
@@ -78,10 +81,12 @@ class Local:
 
     async def generate(self, request: Request) -> AsyncGenerator[ReplyEvent, None]:
         self._lifetime.check()
-        prompt, job = await to_thread.run_sync(self._lifetime.prepare, request, abandon_on_cancel=True)
+        prompt, job = await to_thread.run_sync(self._prepare, request, abandon_on_cancel=True)
         parser = ToolCallParser(prompt.dialect, request.tools, reasoning_open=prompt.reasoning_open)
         reply = _Reply(request)
-        engine = self._lifetime.submit(job)
+        with self._lifetime.use() as loaded:
+            engine = loaded.engine
+            engine.submit(job)
         try:
             async for text in job.stream:
                 for event in reply.translate(parser.feed(text)):
@@ -103,6 +108,10 @@ class Local:
 
     async def aclose(self) -> None:
         await to_thread.run_sync(self.close)
+
+    def _prepare(self, request: Request) -> tuple[Prompt, Job]:
+        with self._lifetime.use() as loaded:
+            return loaded.prepare(request)
 
 
 class _Reply:

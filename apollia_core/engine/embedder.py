@@ -5,20 +5,20 @@ Calls take turns to add a window to the next batch, so they share batches and a 
 
 from __future__ import annotations
 
-import atexit
 import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import anyio
 import numpy as np
 from numpy.typing import NDArray
 
+from apollia_core.engine.lifetime import Lifetime
 from apollia_core.engine.threads import default_threads
-from apollia_core.errors import ApolliaError, BackendError
 from apollia_core.models import resolve
 from apollia_core.streaming.waking import waker
 
@@ -94,25 +94,23 @@ class Embedder:
         self._threads = threads
         self._gpu_layers = gpu_layers
         self._compute_lock = compute_lock or nullcontext()
-        self._model: EmbeddingModel | None = None
-        self._model_lock = threading.Lock()  # Held to load, use or free the model.
+        self._path: Path | None = None
+        self._lifetime: Lifetime[EmbeddingModel] = Lifetime(self._load)
         self._arrivals: list[_Call] = []
-        self._changed = threading.Condition()  # Guards `_arrivals`, `_worker` and `_closed`.
+        self._changed = threading.Condition()  # Guards `_arrivals` and `_worker`.
         self._worker: threading.Thread | None = None
-        self._owner: int | None = None
-        self._closed = False
         self.batches = 0
 
     @property
     def identity(self) -> dict[str, str]:
         """What decides the vectors. Blocks while the model loads."""
-        model = self._load()
-        return {
-            "model": self._reference,
-            "pooling": model.encoder.pooling,
-            "query_prefix": model.prefixes["query"],
-            "document_prefix": model.prefixes["document"],
-        }
+        with self._model() as model:
+            return {
+                "model": self._reference,
+                "pooling": model.encoder.pooling,
+                "query_prefix": model.prefixes["query"],
+                "document_prefix": model.prefixes["document"],
+            }
 
     async def embed(self, texts: Iterable[str], *, kind: Kind = "document") -> NDArray[np.float32]:
         """One row for each text. A long text is the mean of its windows, weighted by their tokens."""
@@ -131,10 +129,10 @@ class Embedder:
         if kind not in ("query", "document"):
             raise ValueError(f"kind must be 'query' or 'document', got {kind!r}")
 
-        self._check_process()
+        self._lifetime.claim()
         call = _Call(texts, kind)
         with self._changed:
-            self._check_open()
+            self._lifetime.check()
             if self._worker is None:
                 self._worker = threading.Thread(target=self._work, name="apollia-embedder", daemon=True)
                 self._worker.start()
@@ -150,48 +148,31 @@ class Embedder:
 
     def close(self) -> None:
         """Wait for the batch under way, fail the calls that remain, and free the model."""
-        if self._owner not in (None, os.getpid()):
-            return
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
-        with self._model_lock:
-            model, self._model = self._model, None
-            if model:
-                model.close()
-        atexit.unregister(self.close)
-        if model and self._worker:  # With no model the worker may be downloading, and ends after that.
-            self._worker.join()
+        self._lifetime.close()
+        if self._lifetime.closed and self._worker:  # Not in a forked child, where it does nothing.
+            with self._changed:
+                self._changed.notify()
+            if self._lifetime.loaded:  # With no model the worker may be downloading, and ends after that.
+                self._worker.join()
 
-    def _check_process(self) -> None:
-        self._owner = self._owner or os.getpid()
-        if self._owner != os.getpid():
-            raise BackendError("the embedder was inherited through fork: create the Runtime in this process")
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise ApolliaError("the embedder is closed")
+    def _model(self) -> AbstractContextManager[EmbeddingModel]:
+        self._lifetime.claim()
+        if not self._lifetime.loaded:
+            self._path = resolve(self._reference)  # Before `use`, so that closing waits for no download.
+        return self._lifetime.use()
 
     def _load(self) -> EmbeddingModel:
-        self._check_process()
-        if model := self._model:
-            return model
         from apollia_core.engine.embedding_model import EmbeddingModel  # Imports llama.cpp.
 
-        path = resolve(self._reference)
-        with self._model_lock:
-            self._check_open()
-            if self._model is None:
-                threads = self._threads or default_threads()
-                self._model = EmbeddingModel(path, threads=threads, gpu_layers=self._gpu_layers)
-                atexit.register(self.close)
-            return self._model
+        assert self._path
+        threads = self._threads or default_threads()
+        return EmbeddingModel(self._path, threads=threads, gpu_layers=self._gpu_layers)
 
     def _work(self) -> None:
         calls: deque[_Call] = deque()
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: calls or self._arrivals or self._closed)
+                self._changed.wait_for(lambda: calls or self._arrivals or self._lifetime.closed)
                 calls.extend(self._arrivals)
                 self._arrivals.clear()
                 if not calls:
@@ -201,10 +182,7 @@ class Embedder:
     def _step(self, calls: deque[_Call]) -> None:
         served: set[_Call] = set()
         try:
-            self._check_open()
-            model = self._load()
-            with self._model_lock:
-                self._check_open()
+            with self._model() as model:
                 self._run_batch(model, calls, served)
         except Exception as error:
             # A batch's failure belongs to the calls in it; a failure to load, to all.

@@ -5,35 +5,47 @@ from __future__ import annotations
 import atexit
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Generic, Protocol, TypeVar
 
-from apollia_core.engine.engine import Engine, closed_error
-from apollia_core.engine.job import Job
-from apollia_core.engine.loading import LoadedModel, Settings
-from apollia_core.engine.prompt import Prompt
 from apollia_core.errors import BackendError
-from apollia_core.types import Request
 
 
-class Lifetime:
-    def __init__(self, settings: Settings) -> None:
-        self.loaded: LoadedModel | None = None
-        self._settings = settings
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+Loaded = TypeVar("Loaded", bound=_Closable)
+
+
+def closed_error() -> BackendError:
+    return BackendError("the runtime is closed")
+
+
+class Lifetime(Generic[Loaded]):
+    def __init__(self, load: Callable[[], Loaded]) -> None:
+        self.loaded: Loaded | None = None
+        self.closed = False
+        self._load_model = load
         self._loading = threading.Lock()
         self._changed = threading.Condition()
         self._users = 0
-        self._closed = False
         self._process: int | None = None
 
     def check(self) -> None:
         if self._is_inherited():
             raise BackendError("this model was loaded before a fork: create a Runtime in the new process")
-        if self._closed:
+        if self.closed:
             raise closed_error()
 
+    def claim(self) -> None:
+        """From now on, refuse any use in a forked child."""
+        self.check()
+        self._process = os.getpid()
+
     @contextmanager
-    def use(self) -> Iterator[LoadedModel]:
+    def use(self) -> Iterator[Loaded]:
         self.check()
         with self._changed:
             self.check()
@@ -45,20 +57,11 @@ class Lifetime:
                 self._users -= 1
                 self._changed.notify_all()
 
-    def prepare(self, request: Request) -> tuple[Prompt, Job]:
-        with self.use() as loaded:
-            return loaded.prepare(request)
-
-    def submit(self, job: Job) -> Engine:
-        with self.use() as loaded:
-            loaded.engine.submit(job)
-            return loaded.engine
-
     def close(self) -> None:
         if self._is_inherited():  # The threads and locks stayed with the parent.
             return
         with self._changed:
-            self._closed = True
+            self.closed = True
             self._changed.wait_for(lambda: not self._users)
         with self._loading:
             if self.loaded:
@@ -67,16 +70,16 @@ class Lifetime:
 
     def abandon(self) -> None:
         """`close` for the garbage collector, which may be running on the very thread that must end."""
-        if self.loaded and not self._closed:
+        if self.loaded and not self.closed:
             threading.Thread(target=self.close, name="apollia-close").start()
 
     def _is_inherited(self) -> bool:
         return self._process not in (None, os.getpid())
 
-    def _load(self) -> LoadedModel:
+    def _load(self) -> Loaded:
         with self._loading:
             if self.loaded is None:
-                self._process = os.getpid()
-                self.loaded = LoadedModel(self._settings)
+                self.claim()
+                self.loaded = self._load_model()
                 atexit.register(self.close)
             return self.loaded
