@@ -25,7 +25,8 @@ from apollia_core.memory.index.table import Table
 
 MAGIC = b"APOLLIAV"
 VERSION = 1
-HEADER = struct.Struct("<8sIIIIIQ84x")  # Magic, version, dimension, metric, slots, entry, checksum.
+# Magic, version, dimension, metric, slots, entry, checksum, and the default ef or 0.
+HEADER = struct.Struct("<8sIIIIIQI80x")
 HEADER_BYTES = HEADER.size + 8  # With its own checksum.
 
 
@@ -60,7 +61,9 @@ def write(graph: Graph, path: Path) -> None:
     for part in parts[:-1]:
         checksum.update(part)
     metric = METRICS.index(codec.metric)
-    header = HEADER.pack(MAGIC, VERSION, codec.dim, metric, table.used, graph.entry, checksum.intdigest())
+    header = HEADER.pack(
+        MAGIC, VERSION, codec.dim, metric, table.used, graph.entry, checksum.intdigest(), graph.default_ef
+    )
 
     draft = path.with_name(f".{path.name[:50]}.{secrets.token_hex(8)}.partial")
     try:
@@ -85,7 +88,7 @@ def read(path: Path, mapped: bool) -> Graph:
         header = file.read(HEADER_BYTES)
         if len(header) < HEADER_BYTES or not header.startswith(MAGIC):
             raise CorruptFile(f"{path} is not a vector index, or is truncated")
-        _, version, dim, metric, slots, entry, checksum = HEADER.unpack_from(header)
+        _, version, dim, metric, slots, entry, checksum, default_ef = HEADER.unpack_from(header)
         if version != VERSION:
             raise CorruptFile(f"{path} has format version {version}; this release reads version {VERSION}")
         plausible = 1 <= dim <= MAX_DIM and metric < len(METRICS) and slots > 0
@@ -115,6 +118,7 @@ def read(path: Path, mapped: bool) -> Graph:
     graph = Graph(table)
     table.restore(centre, records, rows)
     graph.restore(layers, entry)
+    graph.set_default_ef(default_ef)
     if not mapped:
         table.verify()
     return graph

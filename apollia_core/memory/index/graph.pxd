@@ -31,6 +31,7 @@ cdef class Graph:
     cdef readonly Table table
     cdef readonly list layers
     cdef readonly Slot entry  # A slot of the highest level, or 0.
+    cdef readonly Py_ssize_t default_ef  # For ten neighbours, if the data needs more than usual; or 0.
     cdef Py_ssize_t capacity
     cdef Slot *links[LAYERS]
     cdef object closed_array

@@ -174,6 +174,12 @@ cdef class Graph:
         self.install([grown(layer, shape[0]) for layer, shape in zip(self.layers, shapes)], capacity)
         self.table.grow(capacity)
 
+    def set_default_ef(self, Py_ssize_t ef):
+        with nogil:
+            lock_exclusive(&self.table.lock)
+            self.default_ef = ef
+            unlock(&self.table.lock)
+
     def set_landmarks(self, slots):
         """Have every search look at the first few of these. One that later leaves does no harm."""
         cdef const Slot *first = <Slot *>address(slots)

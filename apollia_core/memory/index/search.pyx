@@ -203,7 +203,7 @@ cdef bint finish(Graph graph, Walk *walk, const Matches *matches, Best *best) no
 
 
 cdef bint plan(
-    Walk *walk, Table table, Py_ssize_t k, double ef, Py_ssize_t matches, double dilution
+    Walk *walk, Graph graph, Py_ssize_t k, double ef, Py_ssize_t matches, double dilution
 ) noexcept nogil:
     """Set the limits of a walk that passes `dilution` slots for each match. False if a scan is cheaper.
 
@@ -211,12 +211,12 @@ cdef bint plan(
     on. The factors were tuned on sentence embeddings, where the pool then holds about `ef`.
     """
     cdef double anchor = max(k, <Py_ssize_t>ANCHOR)
-    cdef double least
-    if ef:
-        ef = max(ef, anchor)
-        least = anchor + 0.15 * (ef - anchor)
-    else:  # The default has a high floor, for data on which every query is equally hard.
-        ef, least = 2.5 * anchor, anchor * max(4.0, 0.9 * log10f(table.count))
+    cdef double least = 0
+    if not ef:  # The default has a high floor, for data on which every query is equally hard.
+        ef = anchor * max(2.5, <double>graph.default_ef / <int>ANCHOR)
+        least = anchor * max(4.0, 0.9 * log10f(graph.table.count))
+    ef = max(ef, anchor)
+    least = max(least, anchor + 0.15 * (ef - anchor))
     walk.most = 0
     if matches <= SMALL or matches <= SCANNED_PER_STEP * ef * dilution:
         return False
@@ -224,7 +224,7 @@ cdef bint plan(
     walk.least = <int>(least * dilution)
     walk.most = <int>(12 * ef * dilution)
     # Shorter codes are noisier, and need a wider margin.
-    walk.slack = 0.09 * logf(ef / anchor) * sqrtf(max(1.0, 384.0 / table.layout.code_dim))
+    walk.slack = 0.09 * logf(ef / anchor) * sqrtf(max(1.0, 384.0 / graph.table.layout.code_dim))
     walk.extra_slack = 2 * walk.slack / walk.most
     return True
 
@@ -251,7 +251,7 @@ cdef int find_nearest(
     cdef Walk walk
     cdef bint walking
     while True:
-        walking = plan(&walk, graph.table, best.limit, ef, matches.count, dilution)
+        walking = plan(&walk, graph, best.limit, ef, matches.count, dilution)
         try:
             graph.open_walk(&walk)
             graph.table.codec.load(&walk.probe, query)

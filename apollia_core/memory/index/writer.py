@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from apollia_core.memory.index.arguments import Floats, Keys
+from apollia_core.memory.index.calibration import Calibration
 from apollia_core.memory.index.graph import MOST_LANDMARKS, Graph
 from apollia_core.memory.index.linker import Linker
 
@@ -24,26 +25,19 @@ class Writer:
         self.graph = graph
         self._table = graph.table
         self._linker = Linker(graph)
+        self._calibration = Calibration(graph)
         self._until_centre_check = self._until_copy_check = 0
         self._follow_copies(0)
 
     def add(self, keys: Keys, vectors: Floats, threads: int) -> None:
-        table = self._table
         self.settle()
-        final_count = table.count + int(np.count_nonzero(table.slots_of(keys) == 0))
-        done = 0
-        while done < len(keys):
-            size = min(self._chunk_size(), len(keys) - done)
-            self._reserve(table.count + size, final_count)
-            try:
-                table.stage(keys[done : done + size], vectors[done : done + size])
-                self._share(self._linker.link, threads)
-                table.publish()
-            finally:
-                self._sweep(threads)
-            done += size
-            self._follow_centre(size)
-        self._follow_copies(done)
+        new = int(np.count_nonzero(self._table.slots_of(keys) == 0))
+        final_count = self._table.count + new
+        last = len(keys) - self._calibration.queries_wanted(new)
+        self._insert(keys[:last], vectors[:last], final_count, threads)
+        self._calibration.observe(vectors[last:])
+        self._insert(keys[last:], vectors[last:], final_count, threads)
+        self._follow_copies(len(keys))
 
     def remove(self, keys: Keys, threads: int) -> None:
         self.settle()
@@ -59,6 +53,20 @@ class Writer:
         """Check a mapped index in full, and finish a write that was interrupted."""
         self._table.verify()
         self._sweep(1)
+
+    def _insert(self, keys: Keys, vectors: Floats, final_count: int, threads: int) -> None:
+        table, done = self._table, 0
+        while done < len(keys):
+            size = min(self._chunk_size(), len(keys) - done)
+            self._reserve(table.count + size, final_count)
+            try:
+                table.stage(keys[done : done + size], vectors[done : done + size])
+                self._share(self._linker.link, threads)
+                table.publish()
+            finally:
+                self._sweep(threads)
+            done += size
+            self._follow_centre(size)
 
     def _chunk_size(self) -> int:
         """A chunk is hidden from searches and takes room of its own, so it is a small share of the whole."""

@@ -41,6 +41,18 @@ def test_the_default_ef_finds_the_neighbours(vectors, queries, metric):
     assert recall(index_of(scaled, metric), queries, scaled) >= 0.95
 
 
+@pytest.mark.parametrize("batch", [50, COUNT])
+def test_the_default_ef_rises_for_hard_data_and_is_saved(tmp_path, batch):
+    random, index = np.random.default_rng(0), VectorIndex(384)
+    hard = random.normal(size=(COUNT + 100, 48)) @ random.normal(size=(48, 384))
+    for start in range(0, COUNT, batch):
+        index.add(range(start, start + batch), hard[start : start + batch], threads=1)
+    index.save(tmp_path / "index")
+    assert recall(index, hard[COUNT:], hard[:COUNT], ef=32) < 0.93
+    for searched in (index, VectorIndex.load(tmp_path / "index")):
+        assert recall(searched, hard[COUNT:], hard[:COUNT]) >= 0.95
+
+
 def test_ef_buys_recall(index, vectors, queries):
     assert recall(index, queries, vectors, ef=10) < 0.99 <= recall(index, queries, vectors, ef=100)
 
