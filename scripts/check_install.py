@@ -100,6 +100,7 @@ def check_wheel(python: str, wheel: Path) -> None:
 
 def main(oldest: str, newest: str) -> None:
     run("git", "clone", "--quiet", ROOT, "source")
+    Path("llama").mkdir()
     builder = environment(oldest, "builder", "build")
     # llama.cpp takes minutes to compile, and its one wheel serves every Python.
     dependencies = tomllib.loads(Path("source/pyproject.toml").read_text())["project"]["dependencies"]
