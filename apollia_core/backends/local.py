@@ -6,6 +6,8 @@ import secrets
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 
@@ -94,11 +96,27 @@ class Local:
         finally:
             if job.stop_reason is None:
                 engine.cancel(job)
+        if job.is_withdrawn:
+            async with aclosing(self._decline(request, job.cached_tokens or 0)) as events:
+                async for event in events:
+                    yield event
+            return
         for event in reply.translate(parser.close()):
             yield event
         reason = job.stop_reason or "end_turn"
         usage = Usage(job.prompt_length, job.reply_length, job.cached_tokens or 0)
         yield Finished("tool_use" if reply.has_calls and reason == "end_turn" else reason, usage)
+
+    async def _decline(self, request: Request, cached_tokens: int) -> AsyncGenerator[ReplyEvent, None]:
+        """Start a withdrawn reply again, in words. They end where the model would mimic the call."""
+        in_words = replace(request, tool_choice="none", stop=(*request.stop, "<tool"))
+        async with aclosing(self.generate(in_words)) as events:
+            async for event in events:
+                if isinstance(event, Finished):
+                    is_mimicry = event.stop_reason == "stop_sequence" and not request.stop
+                    usage = replace(event.usage, cached_tokens=cached_tokens)
+                    event = Finished("end_turn" if is_mimicry else event.stop_reason, usage)
+                yield event
 
     async def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
         raise BackendNotConfigured("a chat model does not embed: give the Runtime an embedding_model")

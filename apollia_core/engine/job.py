@@ -12,6 +12,7 @@ from apollia_core.streaming import TokenStream
 from apollia_core.types import StopReason
 
 if TYPE_CHECKING:
+    from apollia_core.engine.doubt import Doubt
     from apollia_core.engine.grammar import Constraint
     from apollia_core.libllama.vocabulary import Vocabulary
 
@@ -27,7 +28,8 @@ class Job:
     constraint: Constraint | None
     stream: TokenStream
     forces_tokens: bool = True
-    opening_bias: tuple[int, float] | None = None
+    banned_opening: int | None = None
+    doubt: Doubt | None = None
     anchors: tuple[int, ...] = ()  # lengths of the prompt that later requests are likely to start with
     prompt_length: int = field(init=False)
     cached_tokens: int | None = None  # set when first admitted
@@ -43,11 +45,17 @@ class Job:
     def reply_length(self) -> int:
         return len(self.tokens) - self.prompt_length
 
+    @property
+    def is_withdrawn(self) -> bool:
+        return self.doubt is not None and self.doubt.is_withdrawn
+
     def sample(self, logits: int) -> None:
         """Add one token drawn from `logits`, and any that it forces."""
+        if self.doubt:
+            self.doubt.weigh(logits)
         self.sampler.penalise(logits)
-        if self.opening_bias and not self.reply_length:
-            self.sampler.bias(logits, *self.opening_bias)
+        if self.banned_opening is not None and not self.reply_length:
+            self.sampler.ban(logits, self.banned_opening)
         token = self.sampler.draw(logits)
         # One check is far cheaper than a mask, and a redraw leaves the allowed tokens' odds as they were.
         if self.constraint and not self.constraint.allows(token):
@@ -66,7 +74,9 @@ class Job:
 
     def _append(self, token: int) -> None:
         self.tokens.append(token)
-        if token in self.vocabulary.end_tokens:
+        if self.doubt:
+            self.doubt.follow(token)
+        if token in self.vocabulary.end_tokens or self.is_withdrawn:
             self.stop_reason = "end_turn"
             return
         if self.constraint:
@@ -78,6 +88,8 @@ class Job:
 
     def flush(self) -> None:
         """Hand the new text to the consumer, in one piece so that it wakes once."""
+        if self.is_withdrawn or (self.doubt and self.doubt.is_held and not self.stop_reason):
+            return
         pieces, end_tokens = self.vocabulary.pieces, self.vocabulary.end_tokens
         text = b"".join([pieces[token] for token in self.tokens[self._written :] if token not in end_tokens])
         self._written = len(self.tokens)

@@ -132,7 +132,8 @@ class LoadedModel:
             self._compiler.call(constrain) if request.tools or request.schema else constrain(),
             TokenStream(request.stop, capacity=UNREAD_BYTES),
             self._forces_tokens,
-            prompt.opening_bias,
+            prompt.banned_opening,
+            prompt.doubt,
             anchors=self._anchors(request, tokens) if self._needs_anchors else (),
         )
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from apollia_core.engine.aids import aids_for
+from apollia_core.engine.doubt import Doubt
 from apollia_core.engine.template import ChatTemplate, ChatTemplateError, weight
 from apollia_core.engine.template_format import ChatFormat, recognise
 from apollia_core.errors import ContextOverflow, ModelLoadError, UnsupportedContent
@@ -45,8 +46,8 @@ class Prompt:
     may_reason: bool = False  # whether the reply can open a reasoning block itself
     # With tool_choice="none" the tools stay in the prompt, to keep it cached, and their markup is refused.
     forbidden: tuple[Syntax, ...] = ()
-    # A token, and what to add to its logit as the reply's first.
-    opening_bias: tuple[int, float] | None = None
+    banned_opening: int | None = None  # a token that cannot be the reply's first
+    doubt: Doubt | None = None
 
 
 class PromptBuilder:
@@ -86,10 +87,7 @@ class PromptBuilder:
             logger.info("%s writes tool calls as %s", model.path, self._tool_chat.dialect.name)
         else:
             logger.info("%s has no known way to call tools; using a tool prompt", model.path)
-        self._reluctance = None
-        if aids.call_reluctance:
-            opener = self._tool_chat.dialect.syntaxes[0].opener
-            self._reluctance = vocabulary.tokenize(opener)[0], -aids.call_reluctance
+        self._enough_conviction = aids.enough_conviction if self._tool_chat.dialect.name == "smollm2" else 0
         self._marker_beginnings = {
             text[:size]
             for text in vocabulary.markers
@@ -134,14 +132,21 @@ class PromptBuilder:
         ending = text.rstrip()
         knows_reasoning = opener in chat.template.source or closer in chat.template.source
         may_call = bool(tools) and request.tool_choice != "none"
-        is_free_to_call = may_call and request.tool_choice == "auto" and messages[-1]["role"] == "user"
+        banned_opening = doubt = None
+        if tools and self._enough_conviction:
+            opening = chat.dialect.syntaxes[0].open
+            if not may_call:
+                banned_opening = self._vocabulary.tokenize(opening)[0]
+            elif request.tool_choice == "auto" and not request.schema and messages[-1]["role"] == "user":
+                doubt = Doubt(self._vocabulary, opening, self._enough_conviction)
         return Prompt(
             tokens,
             chat.dialect if may_call else replace(chat.dialect, syntaxes=()),
             reasoning_open=ending.endswith(opener),
             may_reason=bool(chat.dialect.answer_header) or (knows_reasoning and not ending.endswith(closer)),
             forbidden=chat.dialect.syntaxes if tools and not may_call else (),
-            opening_bias=self._reluctance if is_free_to_call else None,
+            banned_opening=banned_opening,
+            doubt=doubt,
         )
 
     def _overflow(self, count: int, qualifier: str = "") -> ContextOverflow:

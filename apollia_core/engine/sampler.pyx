@@ -116,7 +116,7 @@ cdef class Workspace:
 cdef class Sampler:
     """One request's settings, random state and token counts.
 
-    `logits` is the address of one row of floats, which `penalise`, `bias` and a mask change in place.
+    `logits` is the address of one row of floats, which `penalise`, `ban` and a mask change in place.
     """
 
     cdef Workspace workspace
@@ -151,8 +151,8 @@ cdef class Sampler:
                 row[token] *= 1 / self.repeat_penalty if row[token] > 0 else self.repeat_penalty
                 row[token] -= self.presence_penalty + count * self.frequency_penalty
 
-    def bias(self, uintptr_t logits, int token, float amount):
-        (<float *>logits)[token] += amount
+    def ban(self, uintptr_t logits, int token):
+        (<float *>logits)[token] = -INFINITY
 
     def draw(self, uintptr_t logits, const uint8_t[::1] mask=None):
         """A token, from among those whose bit is set in `mask`."""

@@ -8,15 +8,24 @@ from typing import Any
 
 from apollia_core.toolcalls.dialects import Syntax
 from apollia_core.toolcalls.writing import write_calls, write_json
-from apollia_core.types import Message, ToolCall, ToolSpec
+from apollia_core.types import JsonSchema, Message, ToolCall, ToolSpec
 
 _INSTRUCTIONS = (
     "You are a specialist in function calling. You get a question and some functions. "
     "Decide whether any of the functions can do what is asked.\n"
     "If so, write one call for each thing that is asked, in this format and with no other text:\n{example}\n"
-    "If not, or if the question lacks a required parameter, say so and refuse.\n\nYou have these tools:\n"
+    "If not, or if the question lacks a required parameter, say so and refuse."
 )
 _EXAMPLES = [ToolCall("a1b2c3d4e", name, {"key": "value"}) for name in ("first_tool", "second_tool")]
+_PLAIN_KEYWORDS = {"type", "properties", "required", "additionalProperties", "title", "$schema"}
+_PYTHON_TYPES = {
+    "string": "str",
+    "integer": "int",
+    "number": "float",
+    "boolean": "bool",
+    "array": "list",
+    "object": "dict",
+}
 _AFTER_RESULTS = "Answer my question in plain text, using this result."
 _AFTER_ERROR = "Correct the call, or tell me in plain text what went wrong."
 
@@ -24,11 +33,39 @@ _AFTER_ERROR = "Correct the call, or tell me in plain text what went wrong."
 def with_tool_prompt(messages: Sequence[Message], tools: Sequence[ToolSpec], syntax: Syntax) -> list[Message]:
     """Put the tools in the system message. What all requests share comes first, to be cached."""
     example = write_calls(syntax, _EXAMPLES[: 1 if syntax.separator is None else 2])
-    described = write_json([descriptor(tool)["function"] for tool in tools])
-    prompt = f"{_INSTRUCTIONS.format(example=example)}<tools>{described}</tools>"
+    parts = [_INSTRUCTIONS.format(example=example)]
     if messages and messages[0]["role"] == "system":
-        prompt, messages = f"{prompt}\n\n{messages[0]['content']}", messages[1:]
-    return [{"role": "system", "content": prompt}, *messages]
+        parts.append(messages[0]["content"])
+        messages = messages[1:]
+    parts.append(f"You have these tools:\n<tools>{write_json([_compact(tool) for tool in tools])}</tools>")
+    return [{"role": "system", "content": "\n\n".join(parts)}, *messages]
+
+
+def _compact(tool: ToolSpec) -> dict[str, Any]:
+    """A plain list of parameters with Python's type names, unless the schema says more than that can."""
+    schema = tool.input_schema
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    is_plain = (
+        schema.keys() <= _PLAIN_KEYWORDS
+        and not schema.get("additionalProperties")
+        and isinstance(properties, dict)
+        and isinstance(required, list)
+        and all(isinstance(value, dict) for value in properties.values())
+        and all(name in list(properties) for name in required)
+    )
+    described: dict[str, Any] = descriptor(tool)["function"]
+    if is_plain:
+        described["parameters"] = {
+            name: _parameter(value, name in required) for name, value in properties.items()
+        }
+    return described
+
+
+def _parameter(schema: JsonSchema, is_required: bool) -> JsonSchema:
+    description = {"description": schema["description"]} if "description" in schema else {}
+    if kind := _PYTHON_TYPES.get(str(schema.get("type"))):
+        return description | {"type": kind} | schema | {"type": kind if is_required else f"{kind}, optional"}
+    return description | schema | ({} if is_required else {"optional": True})
 
 
 def descriptor(tool: ToolSpec) -> dict[str, Any]:

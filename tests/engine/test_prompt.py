@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import json
 
 import pytest
 
@@ -170,14 +171,31 @@ def test_bad_requests_are_refused(model, vocabulary, monkeypatch):
         PromptBuilder(upstream.WithTemplate("{% if %}"), vocabulary, context_length=64)
 
 
-def test_only_the_largest_smollm2_is_held_back_from_a_call_that_it_chooses(model, vocabulary, monkeypatch):
+def test_only_a_call_that_the_largest_smollm2_chooses_is_doubted(model, vocabulary, monkeypatch):
     after_result = conversation("Words.")
     asking = dataclasses.replace(after_result, messages=after_result.messages[:2])
-    assert PromptBuilder(model, vocabulary, context_length=4096).build(asking).opening_bias is None
+    assert PromptBuilder(model, vocabulary, context_length=4096).build(asking).doubt is None
     real = model.metadata
     monkeypatch.setattr(model, "metadata", lambda key: "2048" if "embedding_length" in key else real(key))
     prompts = PromptBuilder(model, vocabulary, context_length=4096)
-    token, amount = prompts.build(asking).opening_bias
-    assert vocabulary.pieces[token] == b"<" and amount < 0
+    assert prompts.build(asking).doubt is not None
     for request in (after_result, dataclasses.replace(asking, tool_choice="required")):
-        assert prompts.build(request).opening_bias is None
+        assert prompts.build(request).doubt is None
+    token = prompts.build(dataclasses.replace(asking, tool_choice="none")).banned_opening
+    assert vocabulary.pieces[token] == b"<"
+
+
+def test_the_tool_prompt_lists_plain_parameters_and_keeps_any_other_schema_whole(model, vocabulary):
+    properties = {"to": {"type": "string", "description": "Where."}, "via": {"enum": ["air", "sea"]}}
+    plain = {"type": "object", "properties": properties | {"count": {"type": "integer"}}, "required": ["to"]}
+    linked = {"type": "object", "properties": {"to": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"minimum": 1}}}
+    tools = [ToolSpec("send", "", plain), ToolSpec("link", "", linked)]
+    request = Request([{"role": "user", "content": "Go."}], tools=tools)
+    text = text_of(vocabulary, PromptBuilder(model, vocabulary, context_length=4096).build(request).tokens)
+    send, link = json.loads(text.partition("<tools>")[2].partition("</tools>")[0])
+    assert link["parameters"] == linked
+    assert send["parameters"] == {
+        "to": {"description": "Where.", "type": "str"},
+        "via": {"enum": ["air", "sea"], "optional": True},
+        "count": {"type": "int, optional"},
+    }

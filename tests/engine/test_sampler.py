@@ -71,7 +71,7 @@ def test_penalties_change_only_the_tokens_already_drawn():
     assert logits.tolist() == [1, -8.75, 4]
 
 
-def test_a_bias_moves_one_token():
+def test_a_banned_token_is_not_drawn():
     logits, sampler = np.array([1, 3, 2], np.float32), Sampler(Workspace(3), Sampling(0))
-    sampler.bias(logits.ctypes.data, 1, -2.5)
+    sampler.ban(logits.ctypes.data, 1)
     assert sampler.draw(logits.ctypes.data) == 2
