@@ -214,7 +214,7 @@ cdef bint plan(
     cdef double least = 0
     if not ef:  # The default has a high floor, for data on which every query is equally hard.
         ef = anchor * max(2.5, <double>graph.default_ef / <int>ANCHOR)
-        least = anchor * max(4.0, 0.9 * log10f(graph.table.count))
+        least = anchor * max(4.0, 0.9 * log10f(graph.table.visible_count))
     ef = max(ef, anchor)
     least = max(least, anchor + 0.15 * (ef - anchor))
     walk.most = 0
@@ -247,7 +247,7 @@ cdef int find_nearest(
     Graph graph, const float *query, Py_ssize_t ef, Matches *matches, Best *best
 ) except -1 nogil:
     """Walk ever wider until enough matches are found, or until a scan is cheaper."""
-    cdef double dilution = <double>graph.table.count / matches.count
+    cdef double dilution = <double>graph.table.visible_count / matches.count
     cdef Walk walk
     cdef bint walking
     while True:
@@ -282,7 +282,7 @@ cdef Py_ssize_t answer_among(Graph graph, Matches *matches, const Request *reque
 
 
 cdef Py_ssize_t answer_from(Graph graph, Filters filters, const Request *request) except -1 nogil:
-    cdef Matches everything = Matches(graph.table.visible, graph.table.count, NULL)
+    cdef Matches everything = Matches(graph.table.visible, graph.table.visible_count, NULL)
     cdef Filter *allowed = NULL
     try:
         if request.allow:

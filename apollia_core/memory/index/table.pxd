@@ -9,7 +9,8 @@ from apollia_core.memory.index.native cimport FairLock, Slot, VectorLayout
 cdef class Table:
     cdef readonly Codec codec
     cdef VectorLayout *layout
-    cdef readonly Py_ssize_t count  # Visible slots.
+    cdef readonly Py_ssize_t count  # Visible slots, for whoever holds the GIL.
+    cdef Py_ssize_t visible_count  # The same, for whoever holds the lock.
     cdef readonly Py_ssize_t used  # No slot from here on has ever held a vector.
     cdef readonly Py_ssize_t capacity
     cdef readonly object records, rows

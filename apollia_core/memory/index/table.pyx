@@ -148,9 +148,10 @@ cdef class Table:
                     bucket[0] = slot
                     set_shared_bit(self.visible, slot)
                     count += 1
-            self.count = count  # In one step, since it is read with no lock.
+            self.visible_count = count
             self.revision += 1
             unlock(&self.lock)
+        self.count = self.visible_count
         self.records, self.rows, self.visible_array, self.buckets_array = pointers
         return 0
 
@@ -204,9 +205,10 @@ cdef class Table:
                     clear_shared_bit(self.visible, old)
                     slots[replaced] = old
                     replaced += 1
-            self.count += count - replaced
+            self.visible_count += count - replaced
             self.revision += 1
             unlock(&self.lock)
+        self.count = self.visible_count
         self.hidden = self.hidden[:replaced]
 
     def withdraw(self, keys):
@@ -225,9 +227,10 @@ cdef class Table:
                     found += 1
                     clear_shared_bit(self.visible, bucket[0])
                     self.empty_bucket(bucket)
-            self.count -= found
+            self.visible_count -= found
             self.revision += 1
             unlock(&self.lock)
+        self.count = self.visible_count
         self.hidden = withdrawn[:found]
 
     def wipe(self):
