@@ -24,7 +24,8 @@ SANITIZERS = {
 OPTIONS = {
     "ASAN_OPTIONS": "detect_leaks=0",  # The interpreter does not free everything at exit.
     "UBSAN_OPTIONS": "print_stacktrace=1",
-    "TSAN_OPTIONS": f"halt_on_error=1 suppressions='{ROOT}/scripts/tsan-suppressions.txt'",
+    # A suppression matches only while the earlier access is still in the history.
+    "TSAN_OPTIONS": f"halt_on_error=1 history_size=7 suppressions='{ROOT}/scripts/tsan-suppressions.txt'",
     "PYTHONMALLOC": "malloc",  # Its own allocator would hide overruns.
     "OPENBLAS_NUM_THREADS": "1",  # numpy's threads synchronise in ways that a sanitizer cannot see.
     "PYTEST_ADDOPTS": "--capture=sys",  # A report must get out before the process ends.
