@@ -22,7 +22,8 @@ SANITIZERS = {
     "thread": ("-fsanitize=thread", "libtsan.so", ["streaming", "toolcalls", "memory/**"]),
 }
 OPTIONS = {
-    "ASAN_OPTIONS": "detect_leaks=0",  # The interpreter does not free everything at exit.
+    # The interpreter does not free everything at exit, and hnswlib pairs C++'s new[] with delete.
+    "ASAN_OPTIONS": "detect_leaks=0 alloc_dealloc_mismatch=0",
     "UBSAN_OPTIONS": "print_stacktrace=1",
     # A suppression matches only while the earlier access is still in the history.
     "TSAN_OPTIONS": f"halt_on_error=1 history_size=7 suppressions='{ROOT}/scripts/tsan-suppressions.txt'",
