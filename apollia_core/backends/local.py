@@ -30,6 +30,7 @@ from apollia_core.types import (
     ReplyEvent,
     Request,
     Stats,
+    StopReason,
     TextDelta,
     ToolCall,
     Usage,
@@ -103,7 +104,8 @@ class Local:
             return
         for event in reply.translate(parser.close()):
             yield event
-        reason = job.stop_reason or "end_turn"
+        # A stop string ends the stream before the engine has noted it on the job.
+        reason: StopReason = "stop_sequence" if job.stream.stopped_by else job.stop_reason or "end_turn"
         usage = Usage(job.prompt_length, job.reply_length, job.cached_tokens or 0)
         yield Finished("tool_use" if reply.has_calls and reason == "end_turn" else reason, usage)
 
