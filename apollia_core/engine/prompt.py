@@ -113,10 +113,7 @@ class PromptBuilder:
             raise self._overflow(characters // 4, "about ")
 
         chat = self._tool_chat if tools else self._chat
-        try:
-            messages, tools = self._guarded([messages, tools])
-        except RecursionError:
-            raise ValueError("a message or a tool's schema is nested too deeply") from None
+        messages, tools = self._guarded([messages, tools])
         text = chat.render(messages, [ToolSpec(*tool) for tool in tools], request.thinking)
         if chat.answer_lead and text.endswith(chat.answer_lead):
             # Its two line breaks are two tokens once a word follows them.

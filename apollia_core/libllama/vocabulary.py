@@ -72,15 +72,15 @@ class Vocabulary:
     def piece(self, token: int) -> bytes:
         return read_pieces(self._pointer, token, token + 1)[0]
 
-    def tokenize(self, text: str, *, add_special: bool = False) -> list[int]:
-        """Tokenise plain text. `add_special` adds what the model expects around it, such as BOS."""
+    def tokenize(self, text: str) -> list[int]:
+        """Tokenise plain text."""
         # libllama matches user-defined tokens even when told not to, so cut through every marker.
         cuts = [match.end() for match in self.marker_starts.finditer(text)]
         first, *others = _cut(text, cuts)
         tokens = self._tokenize(first)
         for part in others:
             tokens += self.tokenize_continuation(part)
-        return [*self.frame[0], *tokens, *self.frame[1]] if add_special else tokens
+        return tokens
 
     def tokenize_continuation(self, text: str) -> list[int]:
         """Tokenise text that holds no marker, without the space that SentencePiece puts first."""

@@ -119,7 +119,7 @@ class PeerBackend:
         yield Finished("max_tokens" if done.cut_off else "tool_use" if calls else "end_turn", usage)
 
     def _text_of(self, tokens: list[int]) -> str:
-        added = self._vocabulary.tokenize("", add_special=True)  # A peer adds its own BOS to text.
+        added = self._vocabulary.frame[0]  # A peer adds its own BOS to text.
         own = tokens[len(added) :] if tokens[: len(added)] == added else tokens
         return b"".join(self._vocabulary.pieces[token] for token in own).decode()
 
