@@ -12,6 +12,7 @@ _SMOLLM2_1_7B_WIDTH = "2048"
 @dataclass(frozen=True, slots=True)
 class Aids:
     answer_lead: str = ""  # begins each reply to successful results
+    short_parameters: bool = False  # in the tool prompt, in place of a JSON Schema
     enough_conviction: float = 0  # for a call to go undoubted: see doubt.py
 
 
@@ -19,9 +20,9 @@ def aids_for(model: Model) -> Aids:
     template = model.metadata("tokenizer.chat_template") or ""
     if "named SmolLM," not in template or "tools" in template:
         return Aids()
-    return Aids(
-        # SmolLM2 was never trained on results. Unless its answer is begun, it repeats the call forever.
-        answer_lead="Here is the answer in plain words:\n\n",
-        # Chosen on BFCL's tuning cases and on everyday requests. The smaller sizes are unsure of every call.
-        enough_conviction=12.75 if model.metadata("llama.embedding_length") == _SMOLLM2_1_7B_WIDTH else 0,
-    )
+    # SmolLM2 was never trained on results. Unless its answer is begun, it repeats the call forever.
+    answer_lead = "Here is the answer in plain words:\n\n"
+    if model.metadata("llama.embedding_length") != _SMOLLM2_1_7B_WIDTH:
+        return Aids(answer_lead)  # The smaller sizes do better with whole schemas, and doubt every call.
+    # Chosen on BFCL's tuning cases and on everyday requests.
+    return Aids(answer_lead, short_parameters=True, enough_conviction=12.75)

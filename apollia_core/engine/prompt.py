@@ -78,7 +78,7 @@ class PromptBuilder:
                 template = ChatTemplate(source, bos_token=bos, eos_token=eos)
             except ChatTemplateError as error:
                 raise ModelLoadError(f"cannot use {model.path}: {error}") from error
-            return replace(recognise(template, dialect, vocabulary.markers), answer_lead=aids.answer_lead)
+            return replace(recognise(template, dialect, vocabulary.markers), aids=aids)
 
         self._chat = format_of(source or _CHATML)
         tool_source = model.metadata("tokenizer.chat_template.tool_use")
@@ -87,7 +87,6 @@ class PromptBuilder:
             logger.info("%s writes tool calls as %s", model.path, self._tool_chat.dialect.name)
         else:
             logger.info("%s has no known way to call tools; using a tool prompt", model.path)
-        self._enough_conviction = aids.enough_conviction if self._tool_chat.dialect.name == "smollm2" else 0
         self._marker_beginnings = {
             text[:size]
             for text in vocabulary.markers
@@ -115,7 +114,7 @@ class PromptBuilder:
         chat = self._tool_chat if tools else self._chat
         messages, tools = self._guarded([messages, tools])
         text = chat.render(messages, [ToolSpec(*tool) for tool in tools], request.thinking)
-        if chat.answer_lead and text.endswith(chat.answer_lead):
+        if chat.aids.answer_lead and text.endswith(chat.aids.answer_lead):
             # Its two line breaks are two tokens once a word follows them.
             tokens = self._tokenize(text[:-1]) + self._vocabulary.tokenize_continuation(text[-1])
         else:
@@ -130,12 +129,12 @@ class PromptBuilder:
         knows_reasoning = opener in chat.template.source or closer in chat.template.source
         may_call = bool(tools) and request.tool_choice != "none"
         banned_opening = doubt = None
-        if tools and self._enough_conviction:
+        if tools and chat.aids.enough_conviction and chat.dialect.name == "smollm2":
             opening = chat.dialect.syntaxes[0].open
             if not may_call:
                 banned_opening = self._vocabulary.tokenize(opening)[0]
             elif request.tool_choice == "auto" and not request.schema and messages[-1]["role"] == "user":
-                doubt = Doubt(self._vocabulary, opening, self._enough_conviction)
+                doubt = Doubt(self._vocabulary, opening, chat.aids.enough_conviction)
         return Prompt(
             tokens,
             chat.dialect if may_call else replace(chat.dialect, syntaxes=()),

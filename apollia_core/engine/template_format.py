@@ -5,9 +5,10 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from apollia_core.engine.aids import Aids
 from apollia_core.engine.template import ChatTemplate, ChatTemplateError
 from apollia_core.engine.tool_prompt import (
     calls_as_text,
@@ -66,7 +67,7 @@ class ChatFormat:
     writes_results: bool = True
     has_system_role: bool = True
     wants_json_text: bool = False  # for a call's arguments, in place of a mapping
-    answer_lead: str = ""  # begins each reply to successful results
+    aids: Aids = field(default_factory=Aids)
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[ToolSpec] = (), thinking: bool | None = None
@@ -77,14 +78,15 @@ class ChatFormat:
         if tools and self.lists_tools:
             variables["tools"] = [descriptor(tool) for tool in tools]
         elif tools:
-            messages = with_tool_prompt(messages, tools, self.dialect.syntaxes[0])
+            syntax = self.dialect.syntaxes[0]
+            messages = with_tool_prompt(messages, tools, syntax, short=self.aids.short_parameters)
         if not self.writes_parallel_calls:
             messages = _one_call_a_turn(messages)
         if not self.writes_calls:
             messages = calls_as_text(messages, self.dialect.syntaxes[0])
         lead = ""
-        if self.answer_lead:
-            messages, lead = with_answer_leads(messages, self.answer_lead)
+        if self.aids.answer_lead:
+            messages, lead = with_answer_leads(messages, self.aids.answer_lead)
         if not self.writes_results:
             messages = results_as_text(messages)
         if not self.has_system_role:

@@ -30,18 +30,21 @@ _AFTER_RESULTS = "Answer my question in plain text, using this result."
 _AFTER_ERROR = "Correct the call, or tell me in plain text what went wrong."
 
 
-def with_tool_prompt(messages: Sequence[Message], tools: Sequence[ToolSpec], syntax: Syntax) -> list[Message]:
+def with_tool_prompt(
+    messages: Sequence[Message], tools: Sequence[ToolSpec], syntax: Syntax, *, short: bool
+) -> list[Message]:
     """Put the tools in the system message. What all requests share comes first, to be cached."""
     example = write_calls(syntax, _EXAMPLES[: 1 if syntax.separator is None else 2])
     parts = [_INSTRUCTIONS.format(example=example)]
     if messages and messages[0]["role"] == "system":
         parts.append(messages[0]["content"])
         messages = messages[1:]
-    parts.append(f"You have these tools:\n<tools>{write_json([_compact(tool) for tool in tools])}</tools>")
+    described = [_shortened(tool) if short else descriptor(tool)["function"] for tool in tools]
+    parts.append(f"You have these tools:\n<tools>{write_json(described)}</tools>")
     return [{"role": "system", "content": "\n\n".join(parts)}, *messages]
 
 
-def _compact(tool: ToolSpec) -> dict[str, Any]:
+def _shortened(tool: ToolSpec) -> dict[str, Any]:
     """A plain list of parameters with Python's type names, unless the schema says more than that can."""
     schema = tool.input_schema
     properties, required = schema.get("properties", {}), schema.get("required", [])

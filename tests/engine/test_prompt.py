@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from apollia_core.engine.aids import aids_for
+from apollia_core.engine.aids import Aids, aids_for
 from apollia_core.engine.prompt import PromptBuilder
 from apollia_core.errors import ContextOverflow, ModelLoadError, UnsupportedContent
 from apollia_core.libllama.library import api
@@ -185,7 +185,8 @@ def test_only_a_call_that_the_largest_smollm2_chooses_is_doubted(model, vocabula
     assert vocabulary.pieces[token] == b"<"
 
 
-def test_the_tool_prompt_lists_plain_parameters_and_keeps_any_other_schema_whole(model, vocabulary):
+def test_short_parameters_leave_any_schema_that_is_not_plain_whole(model, vocabulary, monkeypatch):
+    monkeypatch.setattr("apollia_core.engine.prompt.aids_for", lambda model: Aids(short_parameters=True))
     properties = {"to": {"type": "string", "description": "Where."}, "via": {"enum": ["air", "sea"]}}
     plain = {"type": "object", "properties": properties | {"count": {"type": "integer"}}, "required": ["to"]}
     linked = {"type": "object", "properties": {"to": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"minimum": 1}}}
