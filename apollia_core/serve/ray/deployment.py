@@ -74,7 +74,7 @@ class Routed:
 
 
 def _prompt_of(body: bytes) -> str:
-    """Text that two requests share about as far as their prompts do. Tools come first in those."""
+    """Text that two requests share about as far as their prompts do."""
     try:
         given = parameters(body)
     except ApiError:
