@@ -6,7 +6,6 @@ import secrets
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
-from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -15,7 +14,7 @@ import numpy as np
 from anyio import to_thread
 from numpy.typing import NDArray
 
-from apollia_core.engine.grammar import check_call
+from apollia_core.engine.grammar import REFUSED_MARKER_LENGTH, check_call
 from apollia_core.engine.job import Job
 from apollia_core.engine.lifetime import Lifetime
 from apollia_core.engine.loading import LoadedModel, Settings
@@ -84,41 +83,35 @@ class Local:
 
     async def generate(self, request: Request) -> AsyncGenerator[ReplyEvent, None]:
         self._lifetime.check()
-        prompt, job = await to_thread.run_sync(self._prepare, request, abandon_on_cancel=True)
-        parser = ToolCallParser(prompt.dialect, request.tools, reasoning_open=prompt.reasoning_open)
-        reply = _Reply(request)
-        with self._lifetime.use() as loaded:
-            engine = loaded.engine
-            engine.submit(job)
-        try:
-            async for text in job.stream:
-                for event in reply.translate(parser.feed(text)):
-                    yield event
-        finally:
-            if job.stop_reason is None:
-                engine.cancel(job)
-        if job.is_withdrawn:
-            async with aclosing(self._decline(request, job.cached_tokens or 0)) as events:
-                async for event in events:
-                    yield event
-            return
+        attempt, cached_tokens = request, None
+        while True:
+            prompt, job = await to_thread.run_sync(self._prepare, attempt, abandon_on_cancel=True)
+            parser = ToolCallParser(prompt.dialect, request.tools, reasoning_open=prompt.reasoning_open)
+            reply = _Reply(request)
+            with self._lifetime.use() as loaded:
+                engine = loaded.engine
+                engine.submit(job)
+            try:
+                async for text in job.stream:
+                    for event in reply.translate(parser.feed(text)):
+                        yield event
+            finally:
+                if job.stop_reason is None:
+                    engine.cancel(job)
+            if cached_tokens is None:
+                cached_tokens = job.cached_tokens or 0
+            if not job.is_withdrawn:
+                break
+            # Once more, in words. They end where the model starts to mimic the marker that it is refused.
+            mimicry = prompt.dialect.syntaxes[0].opener[: REFUSED_MARKER_LENGTH - 1]
+            attempt = replace(request, tool_choice="none", stop=(*request.stop, mimicry))
         for event in reply.translate(parser.close()):
             yield event
-        # A stop string ends the stream before the engine has noted it on the job.
-        reason: StopReason = "stop_sequence" if job.stream.stopped_by else job.stop_reason or "end_turn"
-        usage = Usage(job.prompt_length, job.reply_length, job.cached_tokens or 0)
+        reason: StopReason = job.stop_reason or "end_turn"
+        if stop := job.stream.stopped_by:  # That ends the stream before the engine has noted it on the job.
+            reason = "stop_sequence" if stop in request.stop else "end_turn"
+        usage = Usage(job.prompt_length, job.reply_length, cached_tokens)
         yield Finished("tool_use" if reply.has_calls and reason == "end_turn" else reason, usage)
-
-    async def _decline(self, request: Request, cached_tokens: int) -> AsyncGenerator[ReplyEvent, None]:
-        """Start a withdrawn reply again, in words. They end where the model would mimic the call."""
-        in_words = replace(request, tool_choice="none", stop=(*request.stop, "<tool"))
-        async with aclosing(self.generate(in_words)) as events:
-            async for event in events:
-                if isinstance(event, Finished):
-                    is_mimicry = event.stop_reason == "stop_sequence" and not request.stop
-                    usage = replace(event.usage, cached_tokens=cached_tokens)
-                    event = Finished("end_turn" if is_mimicry else event.stop_reason, usage)
-                yield event
 
     async def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
         raise BackendNotConfigured("a chat model does not embed: give the Runtime an embedding_model")

@@ -13,7 +13,7 @@ _SMOLLM2_1_7B_WIDTH = "2048"
 class Aids:
     answer_lead: str = ""  # begins each reply to successful results
     short_parameters: bool = False  # in the tool prompt, in place of a JSON Schema
-    enough_conviction: float = 0  # for a call to go undoubted: see doubt.py
+    enough_conviction: float = 0  # for a call to stand, once its doubt is taken off: see review.py
 
 
 def aids_for(model: Model) -> Aids:
@@ -25,4 +25,4 @@ def aids_for(model: Model) -> Aids:
     if model.metadata("llama.embedding_length") != _SMOLLM2_1_7B_WIDTH:
         return Aids(answer_lead)  # The smaller sizes do better with whole schemas, and doubt every call.
     # Chosen on BFCL's tuning cases and on everyday requests.
-    return Aids(answer_lead, short_parameters=True, enough_conviction=12.75)
+    return Aids(answer_lead, short_parameters=True, enough_conviction=8.5)

@@ -20,7 +20,9 @@ from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.toolcalls.dialects import Dialect, Syntax
 from apollia_core.types import JsonSchema, Request
 
-__all__ = ["Constraint", "Grammars", "check_call"]
+__all__ = ["REFUSED_MARKER_LENGTH", "Constraint", "Grammars", "check_call"]
+
+REFUSED_MARKER_LENGTH = 6  # A marker that takes several tokens is stopped early.
 
 logger = logging.getLogger("apollia_core.grammar")
 _MISSHAPEN = (TypeError, AttributeError, ValueError)  # from reading a schema that is not one
@@ -205,11 +207,14 @@ class Grammars:
         return list(by_opener.values())
 
     def _unsayable(self, dialect: Dialect, forbidden: tuple[Syntax, ...]) -> set[str]:
-        """What would start a call. A marker that takes several tokens is stopped early."""
+        """What would start a call."""
         if forbidden and dialect.answer_header:
             return {"to=functions"}
         openers = {syntax.opener for syntax in forbidden if not syntax.is_bare}
-        return {opener if opener in self._vocabulary.markers else opener[:6] for opener in openers}
+        return {
+            opener if opener in self._vocabulary.markers else opener[:REFUSED_MARKER_LENGTH]
+            for opener in openers
+        }
 
     def _tokenizer(self, dialect: Dialect) -> LLTokenizer:
         texts = [*dialect.reasoning, dialect.answer_header]

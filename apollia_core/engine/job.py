@@ -35,6 +35,7 @@ class Job:
     cached_tokens: int | None = None  # set when first admitted
     forced_tokens: int = 0
     stop_reason: StopReason | None = None
+    is_withdrawn: bool = False  # if so, the stream gets no text
     guesses: Guesses = field(default_factory=Guesses)
     _written: int = field(init=False)
 
@@ -44,10 +45,6 @@ class Job:
     @property
     def reply_length(self) -> int:
         return len(self.tokens) - self.prompt_length
-
-    @property
-    def is_withdrawn(self) -> bool:
-        return self.doubt is not None and self.doubt.is_withdrawn
 
     def sample(self, logits: int) -> None:
         """Add one token drawn from `logits`, and any that it forces."""
@@ -74,11 +71,11 @@ class Job:
 
     def _append(self, token: int) -> None:
         self.tokens.append(token)
-        if self.doubt:
-            self.doubt.follow(token)
-        if token in self.vocabulary.end_tokens or self.is_withdrawn:
+        if token in self.vocabulary.end_tokens:
             self.stop_reason = "end_turn"
             return
+        if self.doubt:
+            self.doubt.follow(token)
         if self.constraint:
             self.constraint.advance(token)
         if self.constraint and self.constraint.finished:
@@ -88,10 +85,15 @@ class Job:
 
     def flush(self) -> None:
         """Hand the new text to the consumer, in one piece so that it wakes once."""
-        if self.is_withdrawn or (self.doubt and self.doubt.is_held and not self.stop_reason):
-            return
-        pieces, end_tokens = self.vocabulary.pieces, self.vocabulary.end_tokens
-        text = b"".join([pieces[token] for token in self.tokens[self._written :] if token not in end_tokens])
+        if self.doubt and self.doubt.is_held:
+            if self.doubt.withdraws(is_complete=bool(self.stop_reason)):
+                self.is_withdrawn, self.stop_reason = True, "end_turn"
+            if self.is_withdrawn or not self.stop_reason:
+                return
+            text = self.doubt.reviewed().encode()
+        else:
+            pieces, ends = self.vocabulary.pieces, self.vocabulary.end_tokens
+            text = b"".join([pieces[token] for token in self.tokens[self._written :] if token not in ends])
         self._written = len(self.tokens)
         if not self.stream.write_nowait(text):
             self.stop_reason = "stop_sequence"

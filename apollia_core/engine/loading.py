@@ -14,6 +14,7 @@ from pathlib import Path
 
 from apollia_core.engine.checkpoints import UNSETTLED_TOKENS
 from apollia_core.engine.disk_cache import DiskCache
+from apollia_core.engine.doubt import Doubt
 from apollia_core.engine.engine import Engine
 from apollia_core.engine.grammar import Grammars
 from apollia_core.engine.job import Job
@@ -133,7 +134,7 @@ class LoadedModel:
             TokenStream(request.stop, capacity=UNREAD_BYTES),
             self._forces_tokens,
             prompt.banned_opening,
-            prompt.doubt,
+            Doubt(self._vocabulary, prompt.review) if prompt.review else None,
             anchors=self._anchors(request, tokens) if self._needs_anchors else (),
         )
 

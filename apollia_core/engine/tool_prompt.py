@@ -44,8 +44,8 @@ def with_tool_prompt(
     return [{"role": "system", "content": "\n\n".join(parts)}, *messages]
 
 
-def _shortened(tool: ToolSpec) -> dict[str, Any]:
-    """A plain list of parameters with Python's type names, unless the schema says more than that can."""
+def optional_parameters(tool: ToolSpec) -> set[str] | None:
+    """None if the schema says more than a list of parameters can."""
     schema = tool.input_schema
     properties, required = schema.get("properties", {}), schema.get("required", [])
     is_plain = (
@@ -56,10 +56,16 @@ def _shortened(tool: ToolSpec) -> dict[str, Any]:
         and all(isinstance(value, dict) for value in properties.values())
         and all(name in list(properties) for name in required)
     )
+    return set(properties) - set(required) if is_plain else None
+
+
+def _shortened(tool: ToolSpec) -> dict[str, Any]:
+    """A plain list of parameters with Python's type names, where that says it all."""
     described: dict[str, Any] = descriptor(tool)["function"]
-    if is_plain:
+    if (optional := optional_parameters(tool)) is not None:
+        properties = described["parameters"]["properties"]
         described["parameters"] = {
-            name: _parameter(value, name in required) for name, value in properties.items()
+            name: _parameter(value, name not in optional) for name, value in properties.items()
         }
     return described
 

@@ -256,6 +256,13 @@ def test_an_unusable_schema_is_an_error_for_an_answer_and_blocks_no_other_tool(b
     assert "no tool named 'x'" in check_call(ToolCall("", "x", {}), tools)
 
 
+def test_a_long_chain_of_references_is_refused_where_rules_are_written_in_python(bench):
+    links = {f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(2000)}
+    schema = {"properties": {"a": {"$ref": "#/$defs/d0"}}, "$defs": links}
+    with pytest.raises(ValueError, match="nested too deeply"):
+        bench.start(DIALECTS["pythonic"], [ToolSpec("deep", "", schema)])
+
+
 def test_a_grammar_is_compiled_once_and_replies_do_not_share_its_state(bench):
     schema = {"const": json.dumps("once")}
     first, compiled = bench.start(schema=schema, tools=()), bench.grammars._matcher.cache_info().misses

@@ -171,16 +171,16 @@ def test_bad_requests_are_refused(model, vocabulary, monkeypatch):
         PromptBuilder(upstream.WithTemplate("{% if %}"), vocabulary, context_length=64)
 
 
-def test_only_a_call_that_the_largest_smollm2_chooses_is_doubted(model, vocabulary, monkeypatch):
+def test_only_a_call_that_the_largest_smollm2_chooses_is_reviewed(model, vocabulary, monkeypatch):
     after_result = conversation("Words.")
     asking = dataclasses.replace(after_result, messages=after_result.messages[:2])
-    assert PromptBuilder(model, vocabulary, context_length=4096).build(asking).doubt is None
+    assert PromptBuilder(model, vocabulary, context_length=4096).build(asking).review is None
     real = model.metadata
     monkeypatch.setattr(model, "metadata", lambda key: "2048" if "embedding_length" in key else real(key))
     prompts = PromptBuilder(model, vocabulary, context_length=4096)
-    assert prompts.build(asking).doubt is not None
+    assert prompts.build(asking).review is not None
     for request in (after_result, dataclasses.replace(asking, tool_choice="required")):
-        assert prompts.build(request).doubt is None
+        assert prompts.build(request).review is None
     token = prompts.build(dataclasses.replace(asking, tool_choice="none")).banned_opening
     assert vocabulary.pieces[token] == b"<"
 
