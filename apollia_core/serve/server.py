@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import socket
 from collections.abc import Callable
 from ipaddress import ip_address
 
 import anyio
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from apollia_core.runtime import Runtime
 from apollia_core.serve.app import create_app
@@ -32,6 +34,38 @@ def bind(host: str, port: int, settings: Settings) -> socket.socket:
     return listener
 
 
+def _connection_class(timeout_secs: float) -> type[asyncio.Protocol]:
+    # httptools sets no bound on headers, and drops the body of a request that offers an upgrade
+    # to HTTP/2, as Java's client does by default.
+    class Connection(H11Protocol):
+        """Closes when a request's headers take too long. uvicorn alone would wait for ever."""
+
+        _headers_due: asyncio.TimerHandle | None = None
+
+        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+            super().connection_made(transport)
+            self._await_headers(True)
+
+        def data_received(self, data: bytes) -> None:
+            super().data_received(data)
+            self._await_headers(self.cycle is None or self.cycle.response_complete)
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            super().connection_lost(exc)
+            self._await_headers(False)
+
+        def _await_headers(self, are_awaited: bool) -> None:
+            if are_awaited:
+                self._headers_due = self._headers_due or self.loop.call_later(
+                    timeout_secs, self.transport.close
+                )
+            elif self._headers_due:
+                self._headers_due.cancel()
+                self._headers_due = None
+
+    return Connection
+
+
 class Server(uvicorn.Server):
     """On SIGTERM or SIGINT it takes no new request, and gives the others `drain_secs` to finish."""
 
@@ -41,9 +75,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             create_app(runtime, settings),
             loop="asyncio",
-            # httptools sets no bound on headers, and drops the body of a request that offers an upgrade
-            # to HTTP/2, as Java's client does by default.
-            http="h11",
+            http=_connection_class(settings.client_timeout_secs),
             ws="none",
             log_config=None,
             access_log=False,

@@ -22,7 +22,7 @@ class Settings:
     allowed_origins: Sequence[str] = ()
     max_requests: int = 256  # being read, queued or running
     max_body_bytes: int = 8 * 2**20
-    client_timeout_secs: float = 60  # to send a whole body, and to take each piece of a reply
+    client_timeout_secs: float = 60  # to send headers, to send a body, and to take each piece of a reply
 
     def __post_init__(self) -> None:
         for name in ("model_names", "embedding_names", "allowed_hosts", "allowed_origins"):

@@ -157,3 +157,21 @@ def test_a_client_that_stops_sending_or_reading_loses_its_place():
             assert connection.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 200"
             until(server.is_idle)
             assert backend.running == 0
+
+
+@pytest.mark.parametrize(("earlier", "sent"), [(b"", b""), (b"", b"POST /v1"), (raw_request(), b"POST /v1")])
+def test_a_connection_whose_headers_never_end_is_closed(earlier, sent):
+    with in_thread(scripted(), client_timeout_secs=0.3) as server, server.send(earlier) as connection:
+        if earlier:
+            assert connection.recv(12) == b"HTTP/1.1 200"
+            until(server.is_idle)
+        connection.sendall(sent)
+        connection.settimeout(10)
+        assert b"HTTP/1.1" not in connection.makefile("rb").read()
+
+
+def test_a_reply_may_take_longer_than_headers_may():
+    with in_thread(Endless(), client_timeout_secs=0.1) as server, server.send(raw_request()) as connection:
+        connection.settimeout(0.6)
+        with pytest.raises(TimeoutError):
+            connection.recv(1)
