@@ -158,7 +158,10 @@ def measure():
     process = psutil.Process()
     workers = sum("AnyIO worker" in thread.name for thread in threading.enumerate())  # They come and go.
     threads = process.num_threads() - workers
-    return {"MiB": process.memory_info().rss / 2**20, "threads": threads, "files": process.num_fds()}
+    # A mapped file counts whole. How much of it is resident follows the rows that a model has read, and
+    # the kernel's needs.
+    held = sum(m.size if m.path.startswith("/") else m.rss + m.swap for m in process.memory_maps())
+    return {"MiB": held / 2**20, "threads": threads, "files": process.num_fds()}
 
 
 def growth(samples):

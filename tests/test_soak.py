@@ -1,3 +1,4 @@
+import mmap
 import threading
 from array import array
 
@@ -35,6 +36,19 @@ async def test_it_notices_leaks(tmp_path, monkeypatch):
         for file, _ in leaked:
             file.close()
     assert all(grown[name] > allowed for name, allowed in soak.ALLOWED_GROWTH.items())
+
+
+def test_a_mapped_file_counts_the_same_read_or_not(tmp_path):
+    (tmp_path / "weights").write_bytes(bytes(64 << 20))
+    before = soak.measure()["MiB"]
+    with (
+        (tmp_path / "weights").open("rb") as file,
+        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped,
+    ):
+        unread = soak.measure()["MiB"]
+        assert mapped.find(b"x") == -1
+        assert unread - before == pytest.approx(64, abs=8)
+        assert soak.measure()["MiB"] == pytest.approx(unread, abs=8)
 
 
 async def test_it_notices_a_reply_drawn_from_anothers_logits(tmp_path, monkeypatch):
