@@ -25,4 +25,4 @@ def aids_for(model: Model) -> Aids:
     if model.metadata("llama.embedding_length") != _SMOLLM2_1_7B_WIDTH:
         return Aids(answer_lead)  # The smaller sizes do better with whole schemas, and doubt every call.
     # Chosen on BFCL's tuning cases and on everyday requests.
-    return Aids(answer_lead, short_parameters=True, enough_conviction=8.5)
+    return Aids(answer_lead, short_parameters=True, enough_conviction=9.5)

@@ -67,7 +67,7 @@ class Doubt:
         return self._review.withdraws(self._text, self._conviction, self._doubts)
 
     def reviewed(self) -> str:
-        return self._review.without_guesses(self._text, self._conviction, self._doubts)
+        return self._review.without_guesses(self._text, self._doubts)
 
     def _scores(self, logits: int) -> NDArray[np.float32]:
         return np.ctypeslib.as_array(ctypes.cast(logits, _FLOATS), (len(self._pieces),))

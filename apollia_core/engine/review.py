@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import json
 import logging
-import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -20,7 +19,8 @@ from apollia_core.types import Request
 
 logger = logging.getLogger("apollia_core.review")
 
-_EVEN_ODDS, _THREE_TO_ONE = -math.log(1 / 2), -math.log(3 / 4)  # as doubts
+_DOUBTFUL_CALL = 0.75  # a chance of about one in two
+_DOUBTFUL_ARGUMENT = 0.29  # about three in four
 _INVENTION_WEIGHT = 3
 _PROSE_WORDS = 4  # Any wording of free text is unlikely, so its doubt says nothing.
 _CALL_HEAD = re.compile(r'(?:, )?(\{"name": "([^"]*)", "arguments": \{)')
@@ -63,39 +63,36 @@ class Review:
 
     def withdraws(self, text: str, conviction: float, doubts: Mapping[int, float]) -> bool:
         """Whether the first call is a guess, however `text` goes on. Later ones only follow its lead."""
-        first = next(_read(text, len(self.opening), doubts), None)
-        return first is not None and self._is_guess(first, conviction)
-
-    def without_guesses(self, text: str, conviction: float, doubts: Mapping[int, float]) -> str:
-        """For a reply that is not withdrawn. An unfinished call is left for the parser to report."""
-        kept, end = [], 0
-        for call in _read(text, len(self.opening), doubts):
-            if call.end is None:
-                break
-            end = call.end
-            if not self._is_guess(call, conviction):
-                kept.append(call.head + ", ".join(self._meant_arguments(call)) + "}}")
-        return self.opening + ", ".join(kept) + text[end:] if kept else text
-
-    def _is_guess(self, call: _Call, conviction: float) -> bool:
+        if (call := next(_read(text, len(self.opening), doubts), None)) is None:
+            return False
         doubt = call.doubt - sum(argument.doubt for argument in call.arguments if argument.is_prose)
-        invented = sum(
-            a.doubt for a in call.arguments if self._is_invented(a) and not self._is_optional(call, a)
-        )
+        required = [
+            argument for argument in call.arguments if (call.name, argument.key) not in self._optional
+        ]
+        invented = sum(argument.doubt for argument in required if self._is_invented(argument))
         weighted = doubt + (_INVENTION_WEIGHT - 1) * invented
-        if is_guess := doubt > _EVEN_ODDS and conviction - weighted < self._enough_conviction:
+        if is_guess := doubt > _DOUBTFUL_CALL and conviction - weighted < self._enough_conviction:
             logger.info("withdrew a guessed call of %s", call.name)
         return is_guess
+
+    def without_guesses(self, text: str, doubts: Mapping[int, float]) -> str:
+        """`text` less its guessed optional arguments. An unfinished call is left for the parser to report."""
+        calls, end = [], 0
+        for call in _read(text, len(self.opening), doubts):
+            if call.end is not None:
+                calls.append(call.head + ", ".join(self._meant_arguments(call)) + "}}")
+                end = call.end
+        return self.opening + ", ".join(calls) + text[end:] if calls else text
 
     def _meant_arguments(self, call: _Call) -> Iterator[str]:
         """Only strings are left out: a number or a flag is seldom in the user's own words."""
         is_guessing = False  # After one guess, the model is sure of more like it.
         for argument in call.arguments:
-            is_suspect = isinstance(argument.value, str) and self._is_invented(argument)
+            can_go = (call.name, argument.key) in self._optional and isinstance(argument.value, str)
             if (
-                is_suspect
-                and self._is_optional(call, argument)
-                and (is_guessing or argument.doubt > _THREE_TO_ONE)
+                can_go
+                and self._is_invented(argument)
+                and (is_guessing or argument.doubt > _DOUBTFUL_ARGUMENT)
             ):
                 logger.info("left a guessed %r out of a call of %s", argument.key, call.name)
                 is_guessing = True
@@ -105,9 +102,6 @@ class Review:
     def _is_invented(self, argument: _Argument) -> bool:
         words = _WORD.findall(str(argument.value).casefold())
         return not argument.is_prose and not all(word in self._said for word in words)
-
-    def _is_optional(self, call: _Call, argument: _Argument) -> bool:
-        return (call.name, argument.key) in self._optional
 
 
 def _read(text: str, at: int, doubts: Mapping[int, float]) -> Iterator[_Call]:

@@ -88,9 +88,9 @@ async def test_prose_is_never_withdrawn(runtime, monkeypatch):
 
 async def test_the_caller_gets_the_calls_without_their_guesses(runtime, monkeypatch):
     reply = calls("Orléans", "Paris").replace('ans"', 'ans", "unit": "kelvin"')
-    script(monkeypatch, reply, conviction=ENOUGH + 2 * UNSURE, unsure_of=["kel", "Paris"])
+    script(monkeypatch, reply, conviction=ENOUGH + 2 * UNSURE, unsure_of=["kel"])
     response = await ask(runtime, "Is it cold in Orléans?")
-    assert [call.arguments for call in response.tool_calls] == [{"city": "Orléans"}]
+    assert [call.arguments for call in response.tool_calls] == [{"city": "Orléans"}, {"city": "Paris"}]
     assert response.stop_reason == "tool_use"
 
 

@@ -20,8 +20,8 @@ def review(text, conviction, doubts, schema=PLAIN):
         [{"role": "user", "content": "Fly me to NÎMES, aisle."}], [ToolSpec("book", "", schema)]
     )
     judge = Review(request, OPENING, ENOUGH)
-    scored = text, conviction, {text.index(start): doubt for start, doubt in doubts.items() if start in text}
-    return None if judge.withdraws(*scored) else judge.without_guesses(*scored)
+    placed = {text.index(start): doubt for start, doubt in doubts.items() if start in text}
+    return None if judge.withdraws(text, conviction, placed) else judge.without_guesses(text, placed)
 
 
 def test_an_invented_value_weighs_more_than_one_that_the_user_gave():
@@ -37,9 +37,9 @@ def test_a_sure_call_and_free_text_stand_after_any_hesitation():
     assert review(prose, 0, {"warm": 9}) == prose
 
 
-def test_a_later_guess_goes_alone_and_the_first_takes_all():
+def test_the_first_call_decides_for_all():
     text = written({"to": "Nîmes"}, {"to": "Oslo"}, {"to": "Rome"})
-    assert review(text, ENOUGH, {"Oslo": 1}) == written({"to": "Nîmes"}, {"to": "Rome"})
+    assert review(text, ENOUGH, {"Oslo": 1}) == text
     assert review(text, ENOUGH, {"Nîmes": 1}) is None
 
 
