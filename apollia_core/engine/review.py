@@ -89,11 +89,8 @@ class Review:
         is_guessing = False  # After one guess, the model is sure of more like it.
         for argument in call.arguments:
             can_go = (call.name, argument.key) in self._optional and isinstance(argument.value, str)
-            if (
-                can_go
-                and self._is_invented(argument)
-                and (is_guessing or argument.doubt > _DOUBTFUL_ARGUMENT)
-            ):
+            is_unsure = is_guessing or argument.doubt > _DOUBTFUL_ARGUMENT
+            if can_go and is_unsure and self._is_invented(argument):
                 logger.info("left a guessed %r out of a call of %s", argument.key, call.name)
                 is_guessing = True
             else:

@@ -79,7 +79,7 @@ class ChatFormat:
             variables["tools"] = [descriptor(tool) for tool in tools]
         elif tools:
             syntax = self.dialect.syntaxes[0]
-            messages = with_tool_prompt(messages, tools, syntax, short=self.aids.short_parameters)
+            messages = with_tool_prompt(messages, tools, syntax, short=self.aids.short_prompt)
         if not self.writes_parallel_calls:
             messages = _one_call_a_turn(messages)
         if not self.writes_calls:

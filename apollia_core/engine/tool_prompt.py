@@ -16,8 +16,8 @@ _INSTRUCTIONS = (
     "If so, write one call for each thing that is asked, in this format and with no other text:\n{example}\n"
     "If not, or if the question lacks a required parameter, say so and refuse."
 )
-# One call: shown two, a small model adds a second that nobody asked for.
-_EXAMPLE = ToolCall("a1b2c3d4e", "tool_name", {"key": "value"})
+_EXAMPLES = [ToolCall("a1b2c3d4e", name, {"key": "value"}) for name in ("first_tool", "second_tool")]
+_SHORT_EXAMPLE = ToolCall("a1b2c3d4e", "tool_name", {"key": "value"})
 _PLAIN_KEYWORDS = {"type", "properties", "required", "additionalProperties", "title", "$schema"}
 _PYTHON_TYPES = {
     "string": "str",
@@ -35,7 +35,8 @@ def with_tool_prompt(
     messages: Sequence[Message], tools: Sequence[ToolSpec], syntax: Syntax, *, short: bool
 ) -> list[Message]:
     """Put the tools in the system message. What all requests share comes first, to be cached."""
-    parts = [_INSTRUCTIONS.format(example=write_calls(syntax, [_EXAMPLE]))]
+    examples = [_SHORT_EXAMPLE] if short else _EXAMPLES[: 1 if syntax.separator is None else 2]
+    parts = [_INSTRUCTIONS.format(example=write_calls(syntax, examples))]
     if messages and messages[0]["role"] == "system":
         parts.append(messages[0]["content"])
         messages = messages[1:]

@@ -186,7 +186,7 @@ def test_only_a_call_that_the_largest_smollm2_chooses_is_reviewed(model, vocabul
 
 
 def test_short_parameters_leave_any_schema_that_is_not_plain_whole(model, vocabulary, monkeypatch):
-    monkeypatch.setattr("apollia_core.engine.prompt.aids_for", lambda model: Aids(short_parameters=True))
+    monkeypatch.setattr("apollia_core.engine.prompt.aids_for", lambda model: Aids(short_prompt=True))
     properties = {"to": {"type": "string", "description": "Where."}, "via": {"enum": ["air", "sea"]}}
     plain = {"type": "object", "properties": properties | {"count": {"type": "integer"}}, "required": ["to"]}
     linked = {"type": "object", "properties": {"to": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"minimum": 1}}}
