@@ -21,7 +21,7 @@ from apollia_core.types import Optimisations, Stats
 
 if TYPE_CHECKING:
     from apollia_core.backends.local import Local
-    from apollia_core.engine.embedder import Embedder
+    from apollia_core.embedding.embedder import Embedder
     from apollia_core.harness import Ctx
 
 _ALL_OPTIMISATIONS = Optimisations()
@@ -142,7 +142,7 @@ class Runtime:
 
     def embedder(self, reference: str | None = None) -> Embedder:
         """The embedder for a model reference, or else the runtime's own. Its model loads on first use."""
-        from apollia_core.engine.embedder import Embedder
+        from apollia_core.embedding.embedder import Embedder
         from apollia_core.models import DEFAULT_EMBEDDING_MODEL
 
         model = reference or self._embedding_model or DEFAULT_EMBEDDING_MODEL

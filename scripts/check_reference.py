@@ -97,7 +97,7 @@ def reference_embeddings(name):
 
 def check_chat(name, expected):
     from apollia_core import Runtime
-    from apollia_core.engine.prompt import PromptBuilder
+    from apollia_core.prompting.builder import PromptBuilder
     from apollia_core.libllama.model import Model
     from apollia_core.libllama.vocabulary import Vocabulary
     from apollia_core.models import resolve
@@ -128,7 +128,7 @@ def check_embedder(name, expected):
     import anyio
     import numpy as np
 
-    from apollia_core.engine.embedder import Embedder
+    from apollia_core.embedding.embedder import Embedder
 
     async def lowest_cosine(quantisation):
         embedder = Embedder(f"{name}:{quantisation}")

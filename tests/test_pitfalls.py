@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 
 from apollia_core import Runtime, react
 from apollia_core.engine import drafting
-from apollia_core.engine.prompt import PromptBuilder
+from apollia_core.prompting.builder import PromptBuilder
 from apollia_core.errors import StepLimitReached
 from apollia_core.libllama.context import Context
 from apollia_core.libllama.model import Model

@@ -17,7 +17,7 @@ from apollia_core.types import (
     TextDelta,
     ToolCall,
 )
-from apollia_core.validation import MAX_ARGUMENT_DEPTH, check_nesting
+from apollia_core.schemas.validation import MAX_ARGUMENT_DEPTH, check_nesting
 
 
 class Decoder(ABC):

@@ -6,7 +6,6 @@ import secrets
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from os import PathLike
 
@@ -14,11 +13,11 @@ import numpy as np
 from anyio import to_thread
 from numpy.typing import NDArray
 
-from apollia_core.engine.grammar import REFUSED_MARKER_LENGTH, check_call
+from apollia_core.grammar.compiler import check_call
 from apollia_core.engine.job import Job
-from apollia_core.engine.lifetime import Lifetime
+from apollia_core.libllama.lifetime import Lifetime
 from apollia_core.engine.loading import LoadedModel, Settings
-from apollia_core.engine.prompt import Prompt
+from apollia_core.prompting.builder import Prompt
 from apollia_core.errors import BackendNotConfigured
 from apollia_core.toolcalls import Dialect, Event, ToolCallParser
 from apollia_core.types import (
@@ -83,34 +82,24 @@ class Local:
 
     async def generate(self, request: Request) -> AsyncGenerator[ReplyEvent, None]:
         self._lifetime.check()
-        attempt, cached_tokens = request, None
-        while True:
-            prompt, job = await to_thread.run_sync(self._prepare, attempt, abandon_on_cancel=True)
-            parser = ToolCallParser(prompt.dialect, request.tools, reasoning_open=prompt.reasoning_open)
-            reply = _Reply(request)
-            with self._lifetime.use() as loaded:
-                engine = loaded.engine
-                engine.submit(job)
-            try:
-                async for text in job.stream:
-                    for event in reply.translate(parser.feed(text)):
-                        yield event
-            finally:
-                if job.stop_reason is None:
-                    engine.cancel(job)
-            if cached_tokens is None:
-                cached_tokens = job.cached_tokens or 0
-            if not job.is_withdrawn:
-                break
-            # Once more, in words. They end where the model starts to mimic the marker that it is refused.
-            mimicry = prompt.dialect.syntaxes[0].opener[: REFUSED_MARKER_LENGTH - 1]
-            attempt = replace(request, tool_choice="none", stop=(*request.stop, mimicry))
+        prompt, job = await to_thread.run_sync(self._prepare, request, abandon_on_cancel=True)
+        parser = ToolCallParser(prompt.dialect, request.tools, reasoning_open=prompt.reasoning_open)
+        reply = _Reply(request)
+        with self._lifetime.use() as loaded:
+            engine = loaded.engine
+            engine.submit(job)
+        try:
+            async for text in job.stream:
+                for event in reply.translate(parser.feed(text)):
+                    yield event
+        finally:
+            if job.stop_reason is None:
+                engine.cancel(job)
         for event in reply.translate(parser.close()):
             yield event
-        reason: StopReason = job.stop_reason or "end_turn"
-        if stop := job.stream.stopped_by:  # That ends the stream before the engine has noted it on the job.
-            reason = "stop_sequence" if stop in request.stop else "end_turn"
-        usage = Usage(job.prompt_length, job.reply_length, cached_tokens)
+        # A stop string ends the stream before the engine has noted it on the job.
+        reason: StopReason = "stop_sequence" if job.stream.stopped_by else job.stop_reason or "end_turn"
+        usage = Usage(job.prompt_length, job.reply_length, job.cached_tokens or 0)
         yield Finished("tool_use" if reply.has_calls and reason == "end_turn" else reason, usage)
 
     async def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:

@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_confi
 from typing_extensions import TypedDict
 
 from apollia_core.backends.pricing import Price
-from apollia_core.validation import describe_errors
+from apollia_core.schemas.validation import describe_errors
 
 
 @with_config(ConfigDict(extra="forbid"))

@@ -52,7 +52,7 @@ CUT_OFF = Metric("replies cut off")
 
 _MAX_TOKENS = 512
 _CARD = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-_DECIDING_PACKAGES = ("backends/local.py", "engine", "libllama", "llm", "streaming", "toolcalls")
+_DECIDING_PACKAGES = ("backends/local.py", "engine", "grammar", "libllama", "llm", "prompting", "schemas", "streaming", "toolcalls")
 
 
 class Reply(TypedDict):

@@ -66,7 +66,7 @@ def run(prompt: str | None, **options: Any) -> None:
 
     The answer goes to standard output, and tool calls to standard error.
     """
-    from apollia_core.validation import MAX_PROMPT_CHARACTERS
+    from apollia_core.schemas.validation import MAX_PROMPT_CHARACTERS
 
     if prompt is None and not sys.stdin.isatty():
         prompt = click.open_file("-", encoding="utf-8-sig").read(MAX_PROMPT_CHARACTERS + 1)

@@ -9,9 +9,9 @@ from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 
-from apollia_core.engine.disk_cache import DiskCache
+from apollia_core.engine.cache.disk import DiskCache
 from apollia_core.engine.job import Job
-from apollia_core.engine.lifetime import closed_error
+from apollia_core.libllama.lifetime import closed_error
 from apollia_core.engine.scheduler import Scheduler
 from apollia_core.errors import BackendError
 from apollia_core.libllama.context import Context

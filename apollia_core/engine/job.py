@@ -12,8 +12,7 @@ from apollia_core.streaming import TokenStream
 from apollia_core.types import StopReason
 
 if TYPE_CHECKING:
-    from apollia_core.engine.doubt import Doubt
-    from apollia_core.engine.grammar import Constraint
+    from apollia_core.grammar.compiler import Constraint
     from apollia_core.libllama.vocabulary import Vocabulary
 
 
@@ -28,14 +27,11 @@ class Job:
     constraint: Constraint | None
     stream: TokenStream
     forces_tokens: bool = True
-    banned_opening: int | None = None
-    doubt: Doubt | None = None
     anchors: tuple[int, ...] = ()  # lengths of the prompt that later requests are likely to start with
     prompt_length: int = field(init=False)
     cached_tokens: int | None = None  # set when first admitted
     forced_tokens: int = 0
     stop_reason: StopReason | None = None
-    is_withdrawn: bool = False  # if so, the stream gets no text
     guesses: Guesses = field(default_factory=Guesses)
     _written: int = field(init=False)
 
@@ -48,11 +44,7 @@ class Job:
 
     def sample(self, logits: int) -> None:
         """Add one token drawn from `logits`, and any that it forces."""
-        if self.doubt:
-            self.doubt.weigh(logits)
         self.sampler.penalise(logits)
-        if self.banned_opening is not None and not self.reply_length:
-            self.sampler.ban(logits, self.banned_opening)
         token = self.sampler.draw(logits)
         # One check is far cheaper than a mask, and a redraw leaves the allowed tokens' odds as they were.
         if self.constraint and not self.constraint.allows(token):
@@ -74,8 +66,6 @@ class Job:
         if token in self.vocabulary.end_tokens:
             self.stop_reason = "end_turn"
             return
-        if self.doubt:
-            self.doubt.follow(token)
         if self.constraint:
             self.constraint.advance(token)
         if self.constraint and self.constraint.finished:
@@ -85,15 +75,8 @@ class Job:
 
     def flush(self) -> None:
         """Hand the new text to the consumer, in one piece so that it wakes once."""
-        if self.doubt and self.doubt.is_held:
-            if self.doubt.withdraws(is_complete=bool(self.stop_reason)):
-                self.is_withdrawn, self.stop_reason = True, "end_turn"
-            if self.is_withdrawn or not self.stop_reason:
-                return
-            text = self.doubt.reviewed().encode()
-        else:
-            pieces, ends = self.vocabulary.pieces, self.vocabulary.end_tokens
-            text = b"".join([pieces[token] for token in self.tokens[self._written :] if token not in ends])
+        pieces, ends = self.vocabulary.pieces, self.vocabulary.end_tokens
+        text = b"".join([pieces[token] for token in self.tokens[self._written :] if token not in ends])
         self._written = len(self.tokens)
         if not self.stream.write_nowait(text):
             self.stop_reason = "stop_sequence"

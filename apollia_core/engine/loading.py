@@ -12,17 +12,16 @@ from itertools import takewhile
 from os import PathLike
 from pathlib import Path
 
-from apollia_core.engine.checkpoints import UNSETTLED_TOKENS
-from apollia_core.engine.disk_cache import DiskCache
-from apollia_core.engine.doubt import Doubt
+from apollia_core.engine.cache.checkpoints import UNSETTLED_TOKENS
+from apollia_core.engine.cache.disk import DiskCache
 from apollia_core.engine.engine import Engine
-from apollia_core.engine.grammar import Grammars
+from apollia_core.grammar.compiler import Grammars
 from apollia_core.engine.job import Job
 from apollia_core.engine.matching import common_length
-from apollia_core.engine.prompt import Prompt, PromptBuilder
+from apollia_core.prompting.builder import Prompt, PromptBuilder
 from apollia_core.engine.sampler import Sampler, Workspace
-from apollia_core.engine.threads import default_threads, memory_limit
-from apollia_core.engine.worker import Worker
+from apollia_core.machine import default_threads, memory_limit
+from apollia_core.grammar.worker import Worker
 from apollia_core.errors import ModelLoadError
 from apollia_core.libllama import kernels
 from apollia_core.libllama.context import Context
@@ -133,8 +132,6 @@ class LoadedModel:
             self._compiler.call(constrain) if request.tools or request.schema else constrain(),
             TokenStream(request.stop, capacity=UNREAD_BYTES),
             self._forces_tokens,
-            prompt.banned_opening,
-            Doubt(self._vocabulary, prompt.review) if prompt.review else None,
             anchors=self._anchors(request, tokens) if self._needs_anchors else (),
         )
 

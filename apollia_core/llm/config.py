@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from apollia_core.backends import Anthropic, Backend, Ollama, OpenAI, Vertex
-from apollia_core.validation import describe_errors
+from apollia_core.schemas.validation import describe_errors
 
 _TYPES: dict[str, Any] = {kind.provider: kind for kind in (Anthropic, Ollama, OpenAI, Vertex)}
 

@@ -13,7 +13,7 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
 from apollia_core.types import JsonSchema
-from apollia_core.validation import describe_errors
+from apollia_core.schemas.validation import describe_errors
 
 
 class _WithoutTitles(GenerateJsonSchema):

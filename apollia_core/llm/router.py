@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from apollia_core.engine.embedder import Embedder
+    from apollia_core.embedding.embedder import Embedder
 
 T = TypeVar("T")
 Events = AsyncGenerator[ReplyEvent, None]

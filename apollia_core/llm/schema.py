@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from apollia_core.errors import IncompleteOutput
 from apollia_core.types import JsonSchema, LlmResponse
-from apollia_core.validation import describe_errors, validator_for
+from apollia_core.schemas.validation import describe_errors, validator_for
 
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator

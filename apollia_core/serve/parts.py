@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from starlette.responses import Response
 
 from apollia_core.errors import ApolliaError, BackendError, ContextOverflow, UnsupportedContent
-from apollia_core.validation import describe_errors
+from apollia_core.schemas.validation import describe_errors
 
 EVENT_STREAM = "text/event-stream"
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}

@@ -22,7 +22,7 @@ from apollia_core.toolcalls.states cimport (
 import json
 import re
 
-from apollia_core.toolcalls.schemas import parameter_types, schemas_by_name
+from apollia_core.schemas.types import parameter_types, schemas_by_name
 
 MAX_CALL_BYTES = MAX_BYTES
 cdef object RECIPIENT = re.compile(r"to=(functions\.)?([^\s<]*)")

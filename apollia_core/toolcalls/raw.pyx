@@ -8,7 +8,7 @@ from apollia_core.toolcalls.buffer cimport append_escaped, is_space, put
 from apollia_core.toolcalls.literals cimport DONE, PYTHON, STRICT_JSON
 from apollia_core.toolcalls.states cimport NO_MATCH, PARTIAL, compare, match
 
-from apollia_core.toolcalls.schemas import type_of
+from apollia_core.schemas.types import type_of
 
 
 @cython.no_gc

@@ -13,7 +13,7 @@ from apollia_core.bench.peers.llama_server import CONCURRENT_SWEEP, LlamaServer
 from apollia_core.bench.suite import OURS, Report, Settings, Skipped
 from apollia_core.bench.systems import GENERATED, Ours, Outcome, Setup
 from apollia_core.bench.tasks import TASKS
-from apollia_core.engine.threads import default_threads
+from apollia_core.machine import default_threads
 from apollia_core.types import Stats, ToolCall
 
 SETUP = Setup(Path("model.gguf"), threads=1)

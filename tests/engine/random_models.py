@@ -7,7 +7,7 @@ from contextlib import closing
 import gguf
 import numpy as np
 
-from apollia_core.engine.prompt import PromptBuilder
+from apollia_core.prompting.builder import PromptBuilder
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.types import Request

@@ -4,7 +4,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from apollia_core.engine.prefix_tree import PrefixTree
+from apollia_core.engine.cache.prefix_tree import PrefixTree
 
 
 class Cells:

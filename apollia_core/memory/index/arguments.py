@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from apollia_core.engine.threads import default_threads
+from apollia_core.machine import default_threads
 
 MAX_DIM = 4096
 METRICS = ("cosine", "ip", "l2")

@@ -14,10 +14,9 @@ from collections import OrderedDict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from apollia_core.engine.aids import aids_for
-from apollia_core.engine.review import Review
-from apollia_core.engine.template import ChatTemplate, ChatTemplateError, weight
-from apollia_core.engine.template_format import ChatFormat, recognise
+from apollia_core.prompting.profiles import aids_for
+from apollia_core.prompting.template import ChatTemplate, ChatTemplateError, weight
+from apollia_core.prompting.chat_format import ChatFormat, recognise
 from apollia_core.errors import ContextOverflow, ModelLoadError, UnsupportedContent
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
@@ -46,8 +45,6 @@ class Prompt:
     may_reason: bool = False  # whether the reply can open a reasoning block itself
     # With tool_choice="none" the tools stay in the prompt, to keep it cached, and their markup is refused.
     forbidden: tuple[Syntax, ...] = ()
-    banned_opening: int | None = None  # a token that cannot be the reply's first
-    review: Review | None = None
 
 
 class PromptBuilder:
@@ -128,21 +125,12 @@ class PromptBuilder:
         ending = text.rstrip()
         knows_reasoning = opener in chat.template.source or closer in chat.template.source
         may_call = bool(tools) and request.tool_choice != "none"
-        banned_opening = review = None
-        if tools and chat.aids.enough_conviction and chat.dialect.name == "smollm2":
-            opening = chat.dialect.syntaxes[0].open
-            if not may_call:
-                banned_opening = self._vocabulary.tokenize(opening)[0]
-            elif request.tool_choice == "auto" and not request.schema and messages[-1]["role"] == "user":
-                review = Review(request, opening, chat.aids.enough_conviction)
         return Prompt(
             tokens,
             chat.dialect if may_call else replace(chat.dialect, syntaxes=()),
             reasoning_open=ending.endswith(opener),
             may_reason=bool(chat.dialect.answer_header) or (knows_reasoning and not ending.endswith(closer)),
             forbidden=chat.dialect.syntaxes if tools and not may_call else (),
-            banned_opening=banned_opening,
-            review=review,
         )
 
     def _overflow(self, count: int, qualifier: str = "") -> ContextOverflow:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from apollia_core.types import JsonSchema, ToolCall, ToolSpec
-from apollia_core.validation import validator_for
+from apollia_core.schemas.validation import validator_for
 
 _SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
 _SCHEMA_HOLDERS = {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"}

@@ -14,7 +14,6 @@ class Aids:
     answer_lead: str = ""  # begins each reply to successful results
     # Lists of parameters in place of JSON Schemas, and one call as the example: shown two, it adds a second.
     short_prompt: bool = False
-    enough_conviction: float = 0  # for a call to stand, once its doubt is taken off: see review.py
 
 
 def aids_for(model: Model) -> Aids:
@@ -24,6 +23,6 @@ def aids_for(model: Model) -> Aids:
     # SmolLM2 was never trained on results. Unless its answer is begun, it repeats the call forever.
     answer_lead = "Here is the answer in plain words:\n\n"
     if model.metadata("llama.embedding_length") != _SMOLLM2_1_7B_WIDTH:
-        return Aids(answer_lead)  # The smaller sizes do better with the whole prompt, and doubt every call.
+        return Aids(answer_lead)  # The smaller sizes do better with the whole prompt.
     # Chosen on BFCL's tuning cases and on everyday requests.
-    return Aids(answer_lead, short_prompt=True, enough_conviction=9.5)
+    return Aids(answer_lead, short_prompt=True)

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from apollia_core.engine.aids import Aids, aids_for
-from apollia_core.engine.prompt import PromptBuilder
+from apollia_core.prompting.profiles import Aids, aids_for
+from apollia_core.prompting.builder import PromptBuilder
 from apollia_core.errors import ContextOverflow, ModelLoadError, UnsupportedContent
 from apollia_core.libllama.library import api
 from apollia_core.libllama.model import Model
@@ -171,22 +171,8 @@ def test_bad_requests_are_refused(model, vocabulary, monkeypatch):
         PromptBuilder(upstream.WithTemplate("{% if %}"), vocabulary, context_length=64)
 
 
-def test_only_a_call_that_the_largest_smollm2_chooses_is_reviewed(model, vocabulary, monkeypatch):
-    after_result = conversation("Words.")
-    asking = dataclasses.replace(after_result, messages=after_result.messages[:2])
-    assert PromptBuilder(model, vocabulary, context_length=4096).build(asking).review is None
-    real = model.metadata
-    monkeypatch.setattr(model, "metadata", lambda key: "2048" if "embedding_length" in key else real(key))
-    prompts = PromptBuilder(model, vocabulary, context_length=4096)
-    assert prompts.build(asking).review is not None
-    for request in (after_result, dataclasses.replace(asking, tool_choice="required")):
-        assert prompts.build(request).review is None
-    token = prompts.build(dataclasses.replace(asking, tool_choice="none")).banned_opening
-    assert vocabulary.pieces[token] == b"<"
-
-
 def test_short_parameters_leave_any_schema_that_is_not_plain_whole(model, vocabulary, monkeypatch):
-    monkeypatch.setattr("apollia_core.engine.prompt.aids_for", lambda model: Aids(short_prompt=True))
+    monkeypatch.setattr("apollia_core.prompting.builder.aids_for", lambda model: Aids(short_prompt=True))
     properties = {"to": {"type": "string", "description": "Where."}, "via": {"enum": ["air", "sea"]}}
     plain = {"type": "object", "properties": properties | {"count": {"type": "integer"}}, "required": ["to"]}
     linked = {"type": "object", "properties": {"to": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"minimum": 1}}}

@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from apollia_core.engine.kv_cache import KvCache, Node, Sequence
+from apollia_core.engine.cache.interface import KvCache, Node, Sequence
 from apollia_core.engine.matching import common_length
 from apollia_core.libllama.context import Context
 

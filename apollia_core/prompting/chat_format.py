@@ -8,9 +8,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from apollia_core.engine.aids import Aids
-from apollia_core.engine.template import ChatTemplate, ChatTemplateError
-from apollia_core.engine.tool_prompt import (
+from apollia_core.prompting.profiles import Aids
+from apollia_core.prompting.template import ChatTemplate, ChatTemplateError
+from apollia_core.prompting.tool_prompt import (
     calls_as_text,
     calls_of,
     descriptor,

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from apollia_core.engine.grammar import Grammars, check_call
-from apollia_core.engine.prompt import Prompt
+from apollia_core.grammar.compiler import Grammars, check_call
+from apollia_core.prompting.builder import Prompt
 from apollia_core.errors import BackendError
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from apollia_core.engine.kv_cache import KvCache, Node, Sequence
+from apollia_core.engine.cache.interface import KvCache, Node, Sequence
 from apollia_core.engine.matching import common_length
 from apollia_core.libllama.context import Context
 

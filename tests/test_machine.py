@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from apollia_core.engine.threads import default_threads, memory_limit
+from apollia_core.machine import default_threads, memory_limit
 
 
 def write(root, files):

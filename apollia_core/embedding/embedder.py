@@ -17,13 +17,13 @@ import anyio
 import numpy as np
 from numpy.typing import NDArray
 
-from apollia_core.engine.lifetime import Lifetime
-from apollia_core.engine.threads import default_threads
+from apollia_core.libllama.lifetime import Lifetime
+from apollia_core.machine import default_threads
 from apollia_core.models import resolve
 from apollia_core.streaming.waking import waker
 
 if TYPE_CHECKING:
-    from apollia_core.engine.embedding_model import EmbeddingModel
+    from apollia_core.embedding.model import EmbeddingModel
 
 Kind = Literal["query", "document"]
 
@@ -162,7 +162,7 @@ class Embedder:
         return self._lifetime.use()
 
     def _load(self) -> EmbeddingModel:
-        from apollia_core.engine.embedding_model import EmbeddingModel  # Imports llama.cpp.
+        from apollia_core.embedding.model import EmbeddingModel  # Imports llama.cpp.
 
         assert self._path
         threads = self._threads or default_threads()

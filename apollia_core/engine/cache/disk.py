@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from apollia_core.engine.kv_cache import KvCache, Sequence
+from apollia_core.engine.cache.interface import KvCache, Sequence
 from apollia_core.engine.matching import common_length
 from apollia_core.libllama.context import Context, State
 

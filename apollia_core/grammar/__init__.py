@@ -1,0 +1,1 @@
+"""Holds a reply to its tools and schema, with llguidance."""

@@ -1,0 +1,1 @@
+"""One reading of JSON Schema, for prompts, grammars, validation and the parser."""
