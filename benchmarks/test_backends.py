@@ -1,5 +1,5 @@
-from apollia_core.bench.backends import CPU, SDK, run
-from apollia_core.bench.suite import Report, Settings
+from apollia_core.bench.report.results import Report, Settings
+from apollia_core.bench.suites.backends import CPU, SDK, run
 from benchmarks.margin import NOISE
 
 

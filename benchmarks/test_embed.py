@@ -1,5 +1,5 @@
-from apollia_core.bench import embed
-from apollia_core.bench.suite import OURS, Report, Settings
+from apollia_core.bench.report.results import OURS, Report, Settings
+from apollia_core.bench.suites import embed
 from benchmarks.margin import NOISE
 
 

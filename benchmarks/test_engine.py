@@ -8,11 +8,11 @@ import anyio
 import pytest
 
 from apollia_core import Runtime
-from apollia_core.bench.agents import run_agent
-from apollia_core.bench.fleet import answer
-from apollia_core.bench.prose import STORIES, logbook
-from apollia_core.bench.tasks import TASKS
-from apollia_core.bench.toolsets import SHOP
+from apollia_core.bench.suites.agents import run_agent
+from apollia_core.bench.suites.fleet import answer
+from apollia_core.bench.workloads.fleet_tasks import TASKS
+from apollia_core.bench.workloads.prose import STORIES, logbook
+from apollia_core.bench.workloads.toolsets import SHOP
 from apollia_core.types import Optimisations
 
 # The fleet's requests for one tool, with that tool alone: a prompt that is quick to evaluate.

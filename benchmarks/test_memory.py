@@ -1,5 +1,5 @@
-from apollia_core.bench import memory
-from apollia_core.bench.suite import OURS, Report, Settings
+from apollia_core.bench.report.results import OURS, Report, Settings
+from apollia_core.bench.suites import memory
 
 
 def test_semantic_search_stays_accurate_and_hardly_slows_as_the_store_grows(benchmark):

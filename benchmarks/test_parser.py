@@ -1,5 +1,5 @@
-from apollia_core.bench import parser
-from apollia_core.bench.suite import OURS, Report, Settings
+from apollia_core.bench.report.results import OURS, Report, Settings
+from apollia_core.bench.suites import parser
 from benchmarks.margin import NOISE
 
 

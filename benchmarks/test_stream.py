@@ -1,5 +1,5 @@
-from apollia_core.bench import stream
-from apollia_core.bench.suite import Report, Settings
+from apollia_core.bench.report.results import Report, Settings
+from apollia_core.bench.suites import stream
 
 
 def test_token_stream_is_twenty_times_as_fast_as_a_memory_stream(benchmark):

@@ -97,10 +97,10 @@ def reference_embeddings(name):
 
 def check_chat(name, expected):
     from apollia_core import Runtime
-    from apollia_core.prompting.builder import PromptBuilder
     from apollia_core.libllama.model import Model
     from apollia_core.libllama.vocabulary import Vocabulary
     from apollia_core.models import resolve
+    from apollia_core.prompting.builder import PromptBuilder
     from apollia_core.types import Request
 
     path = resolve(f"{name}:F16", progress=True)

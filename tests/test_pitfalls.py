@@ -17,11 +17,11 @@ from tokenizers import Tokenizer
 
 from apollia_core import Runtime, react
 from apollia_core.engine import drafting
-from apollia_core.prompting.builder import PromptBuilder
 from apollia_core.errors import StepLimitReached
 from apollia_core.libllama.context import Context
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
+from apollia_core.prompting.builder import PromptBuilder
 from apollia_core.types import Request
 from tests.engine.random_models import write_model
 from tests.engine.test_template import START, TOOLS, format_of, step

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 
 from apollia_core.backends.pricing import Tokens
 from apollia_core.backends.wire import Json, wire_name
+from apollia_core.schemas.validation import MAX_ARGUMENT_DEPTH, check_nesting
 from apollia_core.types import (
     MalformedCall,
     ReasoningDelta,
@@ -17,7 +18,6 @@ from apollia_core.types import (
     TextDelta,
     ToolCall,
 )
-from apollia_core.schemas.validation import MAX_ARGUMENT_DEPTH, check_nesting
 
 
 class Decoder(ABC):

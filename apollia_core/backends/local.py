@@ -13,12 +13,12 @@ import numpy as np
 from anyio import to_thread
 from numpy.typing import NDArray
 
-from apollia_core.grammar.compiler import check_call
 from apollia_core.engine.job import Job
-from apollia_core.libllama.lifetime import Lifetime
 from apollia_core.engine.loading import LoadedModel, Settings
-from apollia_core.prompting.builder import Prompt
 from apollia_core.errors import BackendNotConfigured
+from apollia_core.grammar.compiler import check_call
+from apollia_core.libllama.lifetime import Lifetime
+from apollia_core.prompting.builder import Prompt
 from apollia_core.toolcalls import Dialect, Event, ToolCallParser
 from apollia_core.types import (
     Finished,

@@ -21,8 +21,8 @@ from apollia_core.backends.pool import ClientPool
 from apollia_core.backends.pricing import Tokens, listed
 from apollia_core.backends.wire import Json, digest
 from apollia_core.errors import ApolliaError, BackendError, BackendNotConfigured, ContextOverflow
-from apollia_core.types import Finished, Message, ReplyEvent, Request, Usage
 from apollia_core.schemas.validation import MAX_PROMPT_CHARACTERS
+from apollia_core.types import Finished, Message, ReplyEvent, Request, Usage
 
 if TYPE_CHECKING:
     import numpy as np

@@ -11,8 +11,8 @@ from typing import Any
 import click
 from rich.console import Console
 
-from apollia_core.bench import record, tables
-from apollia_core.bench.suite import Report, Settings, Skipped
+from apollia_core.bench.report import record, tables
+from apollia_core.bench.report.results import Report, Settings, Skipped
 from apollia_core.errors import ApolliaError
 
 SUITES = {
@@ -86,7 +86,7 @@ def main(ctx: click.Context, /, **shared: Any) -> None:
 
 
 def _import(name: str) -> ModuleType:
-    return importlib.import_module(f"apollia_core.bench.{name}")
+    return importlib.import_module(f"apollia_core.bench.suites.{name}")
 
 
 def _default_options(name: str) -> dict[str, Any]:
@@ -147,6 +147,6 @@ def _run(
             if earlier is not None:
                 tables.show_changes(console, report, earlier)
         if plot:
-            from apollia_core.bench.plot import plot as draw
+            from apollia_core.bench.report.plot import plot as draw
 
             draw(plot, reports)

@@ -20,8 +20,8 @@ from apollia_core.bench.peers.llama_class import LlamaClass
 from apollia_core.bench.peers.llama_server import LlamaServer
 from apollia_core.bench.peers.ollama import Ollama
 from apollia_core.bench.peers.versions import describe_version
-from apollia_core.bench.suite import OURS, Metric, Report, Skipped
-from apollia_core.bench.systems import GENERATED, Ours, Outcome, Setup, System
+from apollia_core.bench.report.results import OURS, Metric, Report, Skipped
+from apollia_core.bench.running.systems import GENERATED, Ours, Outcome, Setup, System
 from apollia_core.errors import BackendError
 
 SAME_ANSWERS = Metric("same as ours")

@@ -11,10 +11,10 @@ from queue import SimpleQueue
 
 from apollia_core.engine.cache.disk import DiskCache
 from apollia_core.engine.job import Job
-from apollia_core.libllama.lifetime import closed_error
 from apollia_core.engine.scheduler import Scheduler
 from apollia_core.errors import BackendError
 from apollia_core.libllama.context import Context
+from apollia_core.libllama.lifetime import closed_error
 from apollia_core.types import Optimisations, Stats
 
 logger = logging.getLogger("apollia_core.engine")

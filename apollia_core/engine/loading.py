@@ -15,19 +15,19 @@ from pathlib import Path
 from apollia_core.engine.cache.checkpoints import UNSETTLED_TOKENS
 from apollia_core.engine.cache.disk import DiskCache
 from apollia_core.engine.engine import Engine
-from apollia_core.grammar.compiler import Grammars
 from apollia_core.engine.job import Job
 from apollia_core.engine.matching import common_length
-from apollia_core.prompting.builder import Prompt, PromptBuilder
 from apollia_core.engine.sampler import Sampler, Workspace
-from apollia_core.machine import default_threads, memory_limit
-from apollia_core.grammar.worker import Worker
 from apollia_core.errors import ModelLoadError
+from apollia_core.grammar.compiler import Grammars
+from apollia_core.grammar.worker import Worker
 from apollia_core.libllama import kernels
 from apollia_core.libllama.context import Context
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
+from apollia_core.machine import default_threads, memory_limit
 from apollia_core.models import resolve
+from apollia_core.prompting.builder import Prompt, PromptBuilder
 from apollia_core.streaming import TokenStream
 from apollia_core.toolcalls import Dialect
 from apollia_core.types import Optimisations, Request

@@ -14,11 +14,11 @@ from itertools import islice
 
 from apollia_core.engine.cache.checkpoints import Checkpoints
 from apollia_core.engine.cache.disk import DiskCache
+from apollia_core.engine.cache.interface import KvCache, Sequence
+from apollia_core.engine.cache.prefix_tree import PrefixTree
 from apollia_core.engine.drafting import LARGE_PASS, Drafter, PassCost
 from apollia_core.engine.job import Job
-from apollia_core.engine.cache.interface import KvCache, Sequence
 from apollia_core.engine.matching import common_length
-from apollia_core.engine.cache.prefix_tree import PrefixTree
 from apollia_core.errors import ApolliaError
 from apollia_core.libllama.context import Context
 from apollia_core.types import Optimisations, Stats

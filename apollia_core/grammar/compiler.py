@@ -12,11 +12,11 @@ from collections.abc import Callable, Sequence
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from apollia_core.grammar.rules import answer_grammar, arguments_grammar, reply_grammar
-from apollia_core.grammar.enforceable import check_call, closed, relaxed
-from apollia_core.prompting.builder import Prompt
 from apollia_core.errors import BackendError
+from apollia_core.grammar.enforceable import check_call, closed, relaxed
+from apollia_core.grammar.rules import answer_grammar, arguments_grammar, reply_grammar
 from apollia_core.libllama.vocabulary import Vocabulary
+from apollia_core.prompting.builder import Prompt
 from apollia_core.toolcalls.dialects import Dialect, Syntax
 from apollia_core.types import JsonSchema, Request
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from apollia_core.types import JsonSchema, ToolCall, ToolSpec
 from apollia_core.schemas.validation import validator_for
+from apollia_core.types import JsonSchema, ToolCall, ToolSpec
 
 _SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
 _SCHEMA_HOLDERS = {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"}

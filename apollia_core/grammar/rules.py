@@ -12,8 +12,8 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from apollia_core.toolcalls.dialects import Dialect, Syntax, pieces
 from apollia_core.schemas.types import ANY_TYPE, alternatives
+from apollia_core.toolcalls.dialects import Dialect, Syntax, pieces
 from apollia_core.toolcalls.writing import field_key, write_json, write_value
 from apollia_core.types import JsonSchema
 

@@ -12,8 +12,8 @@ import docstring_parser
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
-from apollia_core.types import JsonSchema
 from apollia_core.schemas.validation import describe_errors
+from apollia_core.types import JsonSchema
 
 
 class _WithoutTitles(GenerateJsonSchema):

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from apollia_core.errors import IncompleteOutput
-from apollia_core.types import JsonSchema, LlmResponse
 from apollia_core.schemas.validation import describe_errors, validator_for
+from apollia_core.types import JsonSchema, LlmResponse
 
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator

@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
-from apollia_core.types import JsonSchema, ToolSpec
 from apollia_core.schemas.validation import check_schema_size, validator_for
+from apollia_core.types import JsonSchema, ToolSpec
 
 ToolLike: TypeAlias = Callable[..., Any] | Mapping[str, Any] | ToolSpec
 

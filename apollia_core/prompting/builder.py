@@ -14,12 +14,12 @@ from collections import OrderedDict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from apollia_core.prompting.profiles import aids_for
-from apollia_core.prompting.template import ChatTemplate, ChatTemplateError, weight
-from apollia_core.prompting.chat_format import ChatFormat, recognise
 from apollia_core.errors import ContextOverflow, ModelLoadError, UnsupportedContent
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
+from apollia_core.prompting.chat_format import ChatFormat, recognise
+from apollia_core.prompting.profiles import aids_for
+from apollia_core.prompting.template import ChatTemplate, ChatTemplateError, weight
 from apollia_core.toolcalls.dialects import Dialect, Syntax
 from apollia_core.types import Request, ToolSpec
 

@@ -7,11 +7,11 @@ from contextlib import aclosing
 from typing import Literal, Protocol
 
 from apollia_core.runtime import Runtime
+from apollia_core.schemas.validation import validator_for
 from apollia_core.serve import chat, embeddings
 from apollia_core.serve.parts import Part, failure
 from apollia_core.serve.settings import Settings
 from apollia_core.types import Stats
-from apollia_core.schemas.validation import validator_for
 
 Endpoint = Literal["chat", "embeddings"]
 

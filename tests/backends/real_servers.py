@@ -15,8 +15,8 @@ import pytest
 
 from apollia_core import Runtime
 from apollia_core.backends import Anthropic, Ollama, OpenAI
-from apollia_core.machine import default_threads
 from apollia_core.errors import ContextOverflow
+from apollia_core.machine import default_threads
 from apollia_core.models import resolve
 from tests.backends.contract import Contract, Subject
 

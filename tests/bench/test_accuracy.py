@@ -1,8 +1,9 @@
 import pytest
 
-from apollia_core.bench import accuracy, bfcl
-from apollia_core.bench.bfcl_rules import is_right
-from apollia_core.bench.suite import OURS, Report, Settings
+from apollia_core.bench.report.results import OURS, Report, Settings
+from apollia_core.bench.suites import accuracy
+from apollia_core.bench.workloads import bfcl
+from apollia_core.bench.workloads.bfcl_rules import is_right
 
 BOOK = {
     "name": "hotel.book",

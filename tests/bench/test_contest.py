@@ -6,13 +6,13 @@ import jsonschema
 import pytest
 
 from apollia_core.bench import contest
-from apollia_core.bench.fleet import COLD, WARM, answer
 from apollia_core.bench.peers.constraint import Markup, call_schema
 from apollia_core.bench.peers.llama_class import LlamaClass
 from apollia_core.bench.peers.llama_server import CONCURRENT_SWEEP, LlamaServer
-from apollia_core.bench.suite import OURS, Report, Settings, Skipped
-from apollia_core.bench.systems import GENERATED, Ours, Outcome, Setup
-from apollia_core.bench.tasks import TASKS
+from apollia_core.bench.report.results import OURS, Report, Settings, Skipped
+from apollia_core.bench.running.systems import GENERATED, Ours, Outcome, Setup
+from apollia_core.bench.suites.fleet import COLD, WARM, answer
+from apollia_core.bench.workloads.fleet_tasks import TASKS
 from apollia_core.machine import default_threads
 from apollia_core.types import Stats, ToolCall
 

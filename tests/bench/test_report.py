@@ -3,10 +3,11 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from apollia_core.bench import record, stream
 from apollia_core.bench.command import SUITES, main
-from apollia_core.bench.process import in_fresh_process, peak_memory
-from apollia_core.bench.suite import OURS, Metric, Report, Skipped
+from apollia_core.bench.report import record
+from apollia_core.bench.report.results import OURS, Metric, Report, Skipped
+from apollia_core.bench.running.process import in_fresh_process, peak_memory
+from apollia_core.bench.suites import stream
 
 TIME = Metric("time", "s", "lower")
 

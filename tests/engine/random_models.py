@@ -7,9 +7,9 @@ from contextlib import closing
 import gguf
 import numpy as np
 
-from apollia_core.prompting.builder import PromptBuilder
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
+from apollia_core.prompting.builder import PromptBuilder
 from apollia_core.types import Request
 
 WIDTH, LAYERS, FIRST_BYTE = 64, 2, 3

@@ -17,10 +17,10 @@ import pytest
 from apollia_core import Optimisations, Runtime, Stats, TokenStream
 from apollia_core.engine import drafting, loading
 from apollia_core.engine.cache import disk as disk_cache
-from apollia_core.grammar.compiler import Grammars
 from apollia_core.engine.job import Job
 from apollia_core.engine.scheduler import Scheduler
 from apollia_core.errors import BackendError, ModelLoadError
+from apollia_core.grammar.compiler import Grammars
 from apollia_core.libllama.context import Context
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary

@@ -16,8 +16,8 @@ from apollia_core.errors import BackendError, ContextOverflow, ModelLoadError
 from apollia_core.harness.mcp_connection import _list_tools
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
-from apollia_core.types import ToolSpec
 from apollia_core.schemas.validation import MAX_ARGUMENT_DEPTH, MAX_SCHEMA_DEPTH, validator_for
+from apollia_core.types import ToolSpec
 from tests.backends.formats import Reply
 from tests.backends.server import Provider, Raw
 from tests.engine.random_models import TEMPLATE, write_model

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from apollia_core.prompting.profiles import Aids, aids_for
-from apollia_core.prompting.builder import PromptBuilder
 from apollia_core.errors import ContextOverflow, ModelLoadError, UnsupportedContent
 from apollia_core.libllama.library import api
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
+from apollia_core.prompting.builder import PromptBuilder
+from apollia_core.prompting.profiles import Aids, aids_for
 from apollia_core.toolcalls.writing import write_calls
 from apollia_core.types import Request, ToolCall, ToolSpec
 from tests.toolcalls import upstream

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from apollia_core.prompting.template import ChatTemplate, ChatTemplateError
 from apollia_core.prompting.chat_format import recognise
+from apollia_core.prompting.template import ChatTemplate, ChatTemplateError
 from apollia_core.types import ToolSpec
 from tests.toolcalls import upstream
 from tests.toolcalls.replies import parse

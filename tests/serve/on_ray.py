@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 
-from apollia_core.bench.peers.server import free_port
+from apollia_core.bench.running.server import free_port
 from apollia_core.serve import Settings
 from tests.serve.servers import CHAT, Client, raw_request, until
 

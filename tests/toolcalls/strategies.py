@@ -2,9 +2,9 @@
 
 from hypothesis import strategies as st
 
+from apollia_core.schemas.types import type_of
 from apollia_core.toolcalls import DIALECTS
 from apollia_core.toolcalls.dialects import pieces
-from apollia_core.schemas.types import type_of
 from apollia_core.toolcalls.writing import write_calls
 from apollia_core.types import ToolCall, ToolSpec
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
 from apollia_core.bench.peers.constraint import Markup, call_grammar, call_schema
-from apollia_core.bench.suite import Skipped
-from apollia_core.bench.systems import Session, Setup
-from apollia_core.prompting.builder import Prompt, PromptBuilder
+from apollia_core.bench.report.results import Skipped
+from apollia_core.bench.running.systems import Session, Setup
 from apollia_core.errors import BackendNotConfigured
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
+from apollia_core.prompting.builder import Prompt, PromptBuilder
 from apollia_core.runtime import Runtime
 from apollia_core.toolcalls import ToolCallParser
 from apollia_core.toolcalls.writing import write_calls

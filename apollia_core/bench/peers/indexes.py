@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from apollia_core.bench.vectors import K, Vectors
+from apollia_core.bench.workloads.vectors import K, Vectors
 from apollia_core.memory.index import VectorIndex
 
 Search = Callable[[Vectors], Any]  # From a matrix of one query to the rows of its neighbours.

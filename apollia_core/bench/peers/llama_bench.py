@@ -8,8 +8,8 @@ import subprocess
 from pathlib import Path
 
 from apollia_core.bench.peers.versions import compare_with_ours
-from apollia_core.bench.suite import Report, Skipped
-from apollia_core.bench.systems import Setup
+from apollia_core.bench.report.results import Report, Skipped
+from apollia_core.bench.running.systems import Setup
 
 NAME = "llama-bench"
 

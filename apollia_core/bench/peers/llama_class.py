@@ -14,7 +14,7 @@ from llama_cpp.llama_cache import LlamaRAMCache
 from llama_cpp.llama_grammar import LlamaGrammar
 
 from apollia_core.bench.peers.backend import Done, Job, open_session
-from apollia_core.bench.systems import Running, Setup
+from apollia_core.bench.running.systems import Running, Setup
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from apollia_core.bench.peers.backend import Done, Job, open_session
-from apollia_core.bench.peers.server import HOST, HttpConnection, free_port, serving
-from apollia_core.bench.suite import Skipped
-from apollia_core.bench.systems import Running, Setup
+from apollia_core.bench.report.results import Skipped
+from apollia_core.bench.running.server import HOST, HttpConnection, free_port, serving
+from apollia_core.bench.running.systems import Running, Setup
 
 # A setting is llama-server's flags, and these words. `pinned` is the client's part: it keeps each
 # tool set on slots of its own, so that a prefix is evaluated only there.

@@ -14,9 +14,9 @@ from typing import Any
 import httpx2
 
 from apollia_core.bench.peers.backend import Done, Job, open_session
-from apollia_core.bench.peers.server import HOST, HttpConnection, free_port, serving
-from apollia_core.bench.suite import Skipped
-from apollia_core.bench.systems import Running, Setup
+from apollia_core.bench.report.results import Skipped
+from apollia_core.bench.running.server import HOST, HttpConnection, free_port, serving
+from apollia_core.bench.running.systems import Running, Setup
 
 _MODEL = "bench"
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
-from apollia_core.bench.suite import OURS, Metric, Report, Sample, Skipped, seconds_per_call
+from apollia_core.bench.report.results import OURS, Metric, Report, Sample, Skipped, seconds_per_call
 from apollia_core.toolcalls import ToolCallParser
 
 PER_CHUNK = Metric("time per chunk", "ns", "lower")

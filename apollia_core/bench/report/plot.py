@@ -7,7 +7,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from apollia_core.bench.suite import OURS, Report, Result, figure
+from apollia_core.bench.report.results import OURS, Report, Result, figure
 
 _METRICS_PER_CASE = 2  # A suite reports what matters most first.
 _BARS = 8

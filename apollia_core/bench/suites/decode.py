@@ -11,9 +11,8 @@ import click
 from apollia_core.bench import contest
 from apollia_core.bench.peers import llama_bench
 from apollia_core.bench.peers.llama_server import PROSE_SWEEP
-from apollia_core.bench.prose import STORIES, logbook, timed_reply
-from apollia_core.bench.suite import OURS, Metric, Report, Sample
-from apollia_core.bench.systems import (
+from apollia_core.bench.report.results import OURS, Metric, Report, Sample
+from apollia_core.bench.running.systems import (
     FIRST_TOKEN,
     GENERATED,
     PROMPT_TOKENS,
@@ -24,6 +23,7 @@ from apollia_core.bench.systems import (
     System,
     measure,
 )
+from apollia_core.bench.workloads.prose import STORIES, logbook, timed_reply
 from apollia_core.types import Optimisations
 
 OPTIONS = [

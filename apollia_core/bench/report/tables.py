@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from apollia_core.bench.suite import OURS, Metric, Report, Result, figure
+from apollia_core.bench.report.results import OURS, Metric, Report, Result, figure
 
 
 def show(console: Console, report: Report) -> None:

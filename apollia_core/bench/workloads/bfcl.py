@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from apollia_core.bench.record import cache_folder, write_json
-from apollia_core.bench.suite import Skipped
+from apollia_core.bench.report.record import cache_folder, write_json
+from apollia_core.bench.report.results import Skipped
 from apollia_core.types import JsonSchema, Message
 
 VERSION = "2026.3.23"

@@ -20,7 +20,7 @@ from typing import Any, TypeAlias
 
 import click
 
-from apollia_core.bench.suite import OURS, Metric, Report, Sample, Skipped
+from apollia_core.bench.report.results import OURS, Metric, Report, Sample, Skipped
 from apollia_core.harness import react
 from apollia_core.runtime import Runtime
 from apollia_core.testing import ScriptedBackend

@@ -21,10 +21,10 @@ import huggingface_hub
 import jsonschema
 
 import apollia_core
-from apollia_core.bench import bfcl
-from apollia_core.bench.bfcl_rules import Call, is_right
-from apollia_core.bench.record import cache_folder, write_json
-from apollia_core.bench.suite import OURS, Metric, Report, Sample
+from apollia_core.bench.report.record import cache_folder, write_json
+from apollia_core.bench.report.results import OURS, Metric, Report, Sample
+from apollia_core.bench.workloads import bfcl
+from apollia_core.bench.workloads.bfcl_rules import Call, is_right
 from apollia_core.llm.proxy import LlmProxy
 from apollia_core.models import resolve
 from apollia_core.runtime import Runtime
@@ -52,7 +52,17 @@ CUT_OFF = Metric("replies cut off")
 
 _MAX_TOKENS = 512
 _CARD = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-_DECIDING_PACKAGES = ("backends/local.py", "engine", "grammar", "libllama", "llm", "prompting", "schemas", "streaming", "toolcalls")
+_DECIDING_PACKAGES = (
+    "backends/local.py",
+    "engine",
+    "grammar",
+    "libllama",
+    "llm",
+    "prompting",
+    "schemas",
+    "streaming",
+    "toolcalls",
+)
 
 
 class Reply(TypedDict):

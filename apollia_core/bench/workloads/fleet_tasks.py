@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from apollia_core.bench.toolsets import OPERATIONS, SHOP, Toolset
+from apollia_core.bench.workloads.toolsets import OPERATIONS, SHOP, Toolset
 from apollia_core.types import Message, ToolCall
 
 _FREE_TEXT = ...  # No one wording is right.

@@ -16,7 +16,7 @@ from typing import Any
 import httpx2
 import psutil
 
-from apollia_core.bench.suite import Skipped
+from apollia_core.bench.report.results import Skipped
 from apollia_core.errors import BackendError
 
 HOST = "127.0.0.1"

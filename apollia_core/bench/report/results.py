@@ -1,8 +1,4 @@
-"""How a suite measures and reports.
-
-A suite is a module of this package, named in `command.SUITES`, with `run(report, **options)` and,
-if it has options of its own, `OPTIONS`: a list of `click.Option`.
-"""
+"""How a suite measures and reports."""
 
 from __future__ import annotations
 

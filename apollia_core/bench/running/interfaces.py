@@ -16,7 +16,7 @@ from typing import Any, Protocol, TypeAlias
 
 import psutil
 
-from apollia_core.bench.peers.server import HOST, free_port, serving
+from apollia_core.bench.running.server import HOST, free_port, serving
 from apollia_core.errors import ApolliaError, BackendError
 from apollia_core.runtime import Runtime
 from apollia_core.types import Message

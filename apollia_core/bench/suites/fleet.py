@@ -18,10 +18,10 @@ import click
 
 from apollia_core.bench import contest
 from apollia_core.bench.peers.llama_server import CONCURRENT_SWEEP, SERIAL_SWEEP
-from apollia_core.bench.served import Served
-from apollia_core.bench.suite import OURS, Metric, Report, Sample
-from apollia_core.bench.systems import Ours, Outcome, Session, Setup, System, count_tokens, measure
-from apollia_core.bench.tasks import TASKS, Task
+from apollia_core.bench.report.results import OURS, Metric, Report, Sample
+from apollia_core.bench.running.served import Served
+from apollia_core.bench.running.systems import Ours, Outcome, Session, Setup, System, count_tokens, measure
+from apollia_core.bench.workloads.fleet_tasks import TASKS, Task
 from apollia_core.llm.blocking import BlockingLlm
 from apollia_core.llm.proxy import LlmProxy
 from apollia_core.llm.request import Options

@@ -19,9 +19,17 @@ import click
 
 from apollia_core.bench import contest
 from apollia_core.bench.peers.llama_server import gpu_sweep
-from apollia_core.bench.prose import STORIES, Timing, logbook, timed_reply
-from apollia_core.bench.suite import Metric, Report
-from apollia_core.bench.systems import FIRST_TOKEN, GENERATED, Outcome, Session, Setup, System, run_client
+from apollia_core.bench.report.results import Metric, Report
+from apollia_core.bench.running.systems import (
+    FIRST_TOKEN,
+    GENERATED,
+    Outcome,
+    Session,
+    Setup,
+    System,
+    run_client,
+)
+from apollia_core.bench.workloads.prose import STORIES, Timing, logbook, timed_reply
 from apollia_core.libllama.library import api, start
 
 OPTIONS = [

@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 import anyio
 
 from apollia_core.backends import Anthropic, Backend, Ollama, OpenAI, Vertex
-from apollia_core.bench.suite import OURS, Metric, Report, Sample, Skipped
+from apollia_core.bench.report.results import OURS, Metric, Report, Sample, Skipped
 from apollia_core.errors import BackendNotConfigured
 from apollia_core.runtime import Runtime
 

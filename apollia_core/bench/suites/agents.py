@@ -15,9 +15,9 @@ import click
 
 from apollia_core.bench import contest
 from apollia_core.bench.peers.llama_server import CONCURRENT_SWEEP
-from apollia_core.bench.suite import Metric, Report
-from apollia_core.bench.systems import Outcome, Session, Setup, System, count_tokens, measure
-from apollia_core.bench.tasks import TASKS, Task
+from apollia_core.bench.report.results import Metric, Report
+from apollia_core.bench.running.systems import Outcome, Session, Setup, System, count_tokens, measure
+from apollia_core.bench.workloads.fleet_tasks import TASKS, Task
 from apollia_core.errors import IncompleteOutput
 from apollia_core.harness import react, tool
 from apollia_core.llm.proxy import LlmProxy, Messages

@@ -11,7 +11,7 @@ from typing import ParamSpec, TypeVar
 
 import psutil
 
-from apollia_core.bench.suite import Metric
+from apollia_core.bench.report.results import Metric
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
 
-from apollia_core.bench.suite import Skipped
+from apollia_core.bench.report.results import Skipped
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.llm.proxy import LlmProxy

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from apollia_core.bench.suite import Metric, Report, Result, Settings
+from apollia_core.bench.report.results import Metric, Report, Result, Settings
 from apollia_core.models.cache import cache_root
 
 FORMAT = 1

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import click
 
-from apollia_core.bench.prose import STORIES, logbook, timed_reply
-from apollia_core.bench.suite import OURS, Metric, Report
-from apollia_core.bench.systems import (
+from apollia_core.bench.report.results import OURS, Metric, Report
+from apollia_core.bench.running.systems import (
     FIRST_TOKEN,
     PREFILLED,
     PROMPT_TOKENS,
@@ -20,6 +19,7 @@ from apollia_core.bench.systems import (
     Setup,
     measure,
 )
+from apollia_core.bench.workloads.prose import STORIES, logbook, timed_reply
 
 OPTIONS = [
     click.Option(

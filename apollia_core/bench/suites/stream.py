@@ -12,7 +12,7 @@ import anyio
 import anyio.from_thread
 import anyio.to_thread
 
-from apollia_core.bench.suite import OURS, Metric, Report, Sample
+from apollia_core.bench.report.results import OURS, Metric, Report, Sample
 from apollia_core.streaming import TokenStream
 
 RATE = Metric("throughput", "tokens/s", "higher")

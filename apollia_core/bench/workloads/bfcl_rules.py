@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from apollia_core.bench.bfcl import Case
+from apollia_core.bench.workloads.bfcl import Case
 from apollia_core.types import JsonSchema
 
 Call: TypeAlias = tuple[str, dict[str, Any]]

@@ -14,8 +14,8 @@ import anyio
 import click
 import numpy as np
 
-from apollia_core.bench.suite import OURS, Metric, Report, Sample
-from apollia_core.bench.vectors import Vectors, embedded_glosses, glosses
+from apollia_core.bench.report.results import OURS, Metric, Report, Sample
+from apollia_core.bench.workloads.vectors import Vectors, embedded_glosses, glosses
 from apollia_core.memory import Memory
 
 IMPORT = Metric("import", "s", "lower")

@@ -23,11 +23,11 @@ from typing import TypeAlias
 
 import click
 
-from apollia_core.bench.interfaces import CONNECTIONS, INTERFACES, Interface, Messages
-from apollia_core.bench.prose import logbook
-from apollia_core.bench.suite import Metric, Report, Sample, Settings
-from apollia_core.bench.toolsets import OPERATIONS, SHOP
-from apollia_core.bench.weightless import POSITIONS, weightless
+from apollia_core.bench.report.results import Metric, Report, Sample, Settings
+from apollia_core.bench.running.interfaces import CONNECTIONS, INTERFACES, Interface, Messages
+from apollia_core.bench.workloads.prose import logbook
+from apollia_core.bench.workloads.toolsets import OPERATIONS, SHOP
+from apollia_core.bench.workloads.weightless import POSITIONS, weightless
 from apollia_core.errors import BackendError
 from apollia_core.models import DEFAULT_EMBEDDING_MODEL, resolve
 from apollia_core.runtime import Runtime

@@ -16,8 +16,8 @@ from typing import Any, Protocol, TypeAlias
 import anyio
 import psutil
 
-from apollia_core.bench.process import PEAK_MEMORY, in_fresh_process, peak_memory, resident_memory
-from apollia_core.bench.suite import OURS, Metric, Sample, Settings
+from apollia_core.bench.report.results import OURS, Metric, Sample, Settings
+from apollia_core.bench.running.process import PEAK_MEMORY, in_fresh_process, peak_memory, resident_memory
 from apollia_core.machine import default_threads
 from apollia_core.models import resolve
 from apollia_core.runtime import Runtime

@@ -16,9 +16,9 @@ import click
 import numpy as np
 
 from apollia_core.bench.peers.indexes import PEERS, Apollia, Contender, Search
-from apollia_core.bench.process import in_fresh_process, resident_memory
-from apollia_core.bench.suite import OURS, Metric, Report, Sample, seconds_per_call
-from apollia_core.bench.vectors import K, Task, Vectors, embedded_glosses, synthetic
+from apollia_core.bench.report.results import OURS, Metric, Report, Sample, seconds_per_call
+from apollia_core.bench.running.process import in_fresh_process, resident_memory
+from apollia_core.bench.workloads.vectors import K, Task, Vectors, embedded_glosses, synthetic
 from apollia_core.machine import default_threads
 
 RATE = Metric("throughput", "queries/s", "higher")

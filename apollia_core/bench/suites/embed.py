@@ -13,8 +13,8 @@ import click
 import numpy as np
 
 from apollia_core import Runtime
-from apollia_core.bench.suite import OURS, Metric, Report, Sample
-from apollia_core.bench.vectors import Vectors, glosses, onnx_embedder
+from apollia_core.bench.report.results import OURS, Metric, Report, Sample
+from apollia_core.bench.workloads.vectors import Vectors, glosses, onnx_embedder
 from apollia_core.machine import default_threads
 from apollia_core.models import resolve
 

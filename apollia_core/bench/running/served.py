@@ -11,9 +11,9 @@ from functools import partial
 from typing import NoReturn
 
 from apollia_core.backends import openai_chat
-from apollia_core.bench.peers.server import HOST, HttpConnection, free_port, serving
-from apollia_core.bench.suite import OURS
-from apollia_core.bench.systems import Running, Session, Setup
+from apollia_core.bench.report.results import OURS
+from apollia_core.bench.running.server import HOST, HttpConnection, free_port, serving
+from apollia_core.bench.running.systems import Running, Session, Setup
 from apollia_core.errors import BackendNotConfigured
 from apollia_core.runtime import Runtime
 from apollia_core.types import Finished, ReplyEvent, Request, Usage

@@ -1,0 +1,1 @@
+"""Results: how they are collected, saved and shown."""

@@ -1,0 +1,1 @@
+"""How a system is started and reached, in a process of its own or over HTTP."""

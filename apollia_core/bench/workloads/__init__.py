@@ -1,0 +1,1 @@
+"""What every system is given: prompts, tools, cases, vectors and models."""
