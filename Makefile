@@ -22,6 +22,7 @@ lint: .venv/dev
 	$(BIN)/cython-lint $(COMPILED) $(wildcard examples/native/*.pyx tests/native/*.pyx)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/python scripts/check_cycles.py
 
 gates: .venv/dev
 	$(BIN)/pytest benchmarks

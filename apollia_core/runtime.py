@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import anyio
 from anyio import to_thread
 
-from apollia_core.backends.base import Backend
-from apollia_core.backends.remote import Remote
+from apollia_core.backends.base import Backend, Caller
 from apollia_core.llm.blocking import BackgroundLoop, BlockingLlm
 from apollia_core.llm.budget import Budget, BudgetMeter
 from apollia_core.llm.proxy import LlmProxy
@@ -125,7 +124,7 @@ class Runtime:
         meter = BudgetMeter(budget)
         declared = Secrets(secrets)
         ctx = Ctx(
-            llm=LlmProxy(self._router, meter, declared),
+            llm=LlmProxy(self._router, meter, Caller(declared.get, declared.redact)),
             memory=store,
             tools=tools,
             budget=meter,
@@ -211,7 +210,7 @@ def _check_backends(backends: Mapping[str, Backend], *, has_model: bool) -> None
             raise ValueError(
                 f"backends[{name!r}] must be a backend such as Ollama('qwen3'), not {type(backend).__name__}"
             )
-        if name == LOCAL and (has_model or isinstance(backend, Remote)):
+        if name == LOCAL and (has_model or hasattr(backend, "base_url")):
             raise ValueError("the backend name 'local' is kept for the model that runs in this process")
 
 

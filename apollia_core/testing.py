@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from anyio.lowlevel import checkpoint
 
+from apollia_core.backends.pricing import FREE
 from apollia_core.errors import BackendError, BackendNotConfigured
 from apollia_core.types import Finished, MalformedCall, ReplyEvent, Request, TextDelta, ToolCall, Usage
 
@@ -28,6 +29,8 @@ class ScriptedBackend:
     Text is streamed word by word. Usage counts a token per message sent and per word or call received,
     and `max_tokens` cuts a reply by the same count.
     """
+
+    price = FREE
 
     def __init__(self, replies: Iterable[Reply], *, context_length: int | None = None) -> None:
         if isinstance(replies, str):

@@ -65,7 +65,7 @@ class Usage:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
-    cost_usd: float | None = 0.0
+    cost_usd: float | None = None
 
     def __add__(self, other: Usage) -> Usage:
         return Usage(
@@ -74,6 +74,9 @@ class Usage:
             self.cached_tokens + other.cached_tokens,
             None if self.cost_usd is None or other.cost_usd is None else self.cost_usd + other.cost_usd,
         )
+
+
+NO_USAGE = Usage(cost_usd=0.0)  # where a total starts
 
 
 @dataclass(slots=True)

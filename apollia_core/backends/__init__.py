@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from apollia_core.backends.base import Backend
+from apollia_core.backends.base import Backend, caller
 from apollia_core.backends.pricing import Price
 
-__all__ = ["Anthropic", "Backend", "Ollama", "OpenAI", "Price", "Vertex"]
+__all__ = ["Anthropic", "Backend", "Ollama", "OpenAI", "Price", "Vertex", "caller"]
 
 if TYPE_CHECKING:
     from apollia_core.backends.anthropic import Anthropic

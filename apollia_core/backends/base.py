@@ -1,18 +1,35 @@
-"""What the router asks of a backend."""
+"""What the router asks of a backend, and what a backend may ask about its caller."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from apollia_core.types import ReplyEvent, Request
+from apollia_core.types import ReplyEvent, Request, Usage
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
 
+@dataclass(frozen=True, slots=True, repr=False)
+class Caller:
+    """The context that a backend is working for. The defaults are those of a call with no context."""
+
+    secret: Callable[[str], str | None] = lambda name: None
+    redact: Callable[[str], str] = str
+    charge: Callable[[Usage], object] = lambda usage: None  # for `embed`; a reply's usage is in `Finished`
+
+
+CALLER = ContextVar("caller", default=Caller())  # noqa: B039  It is frozen.
+caller = CALLER.get
+
+
 class Backend(Protocol):
+    """A backend may also have `max_retries`, `price` and `embedding_price`."""
+
     @property
     def context_length(self) -> int | None:
         """The most tokens that one request may hold, where that is known."""

@@ -13,6 +13,7 @@ import numpy as np
 from anyio import to_thread
 from numpy.typing import NDArray
 
+from apollia_core.backends.pricing import FREE
 from apollia_core.engine.job import Job
 from apollia_core.engine.loading import LoadedModel, Settings
 from apollia_core.errors import BackendNotConfigured
@@ -39,6 +40,8 @@ _ALL_OPTIMISATIONS = Optimisations()
 
 class Local:
     """Usable from any thread and event loop at once. The model loads on `load()` or on first use."""
+
+    price = FREE
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Unpack
 from apollia_core.backends.decoder import Decoder
 from apollia_core.backends.failures import from_event
 from apollia_core.backends.options import RemoteOptions, checked
-from apollia_core.backends.pricing import Tokens
+from apollia_core.backends.pricing import FREE, Price, Tokens
 from apollia_core.backends.remote import MAX_EVENT_BYTES, Remote, post
 from apollia_core.backends.wire import (
     Json,
@@ -45,9 +45,9 @@ class Ollama(Remote):
         self._context_length = self._context_length or DEFAULT_CONTEXT_LENGTH
         self._api = self.base_url.removesuffix("/v1").removesuffix("/api") + "/api"
 
-    def _listed_cost(self, tokens: Tokens, model: str) -> float | None:
+    def _listed_price(self, model: str) -> Price | None:
         hosted = model.endswith(("-cloud", ":cloud")) or "//ollama.com" in self.base_url
-        return None if hosted else 0.0
+        return None if hosted else FREE
 
     def _takes_image_url(self, url: str) -> bool:
         return False

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, ClassVar
+
+from apollia_core.types import Usage
 
 if TYPE_CHECKING:
     from genai_prices.types import PriceCalculation
@@ -46,17 +48,39 @@ class Price:
         ) / 1e6
 
 
-def listed(provider: str, model: str, tokens: Tokens) -> PriceCalculation | None:
-    """The table's entry for a model, applied to `tokens`."""
-    import genai_prices
+FREE = Price(0, 0)
 
-    usage = genai_prices.Usage(
-        input_tokens=tokens.prompt,
-        output_tokens=tokens.completion,
-        cache_read_tokens=tokens.cache_read,
-        cache_write_tokens=tokens.cache_write,
-    )
-    try:
-        return genai_prices.calc_price(usage, model, provider_id=provider)
-    except (LookupError, ValueError):  # An unknown model, or counts that contradict each other.
-        return None
+
+@dataclass(frozen=True, slots=True)
+class ListedPrice:
+    """A model's entry in the table, whose rates may depend on the length of the prompt."""
+
+    provider: str
+    model: str
+
+    def of(self, tokens: Tokens) -> float | None:
+        entry = self.entry(tokens)
+        return float(entry.total_price) if entry else None
+
+    def entry(self, tokens: Tokens) -> PriceCalculation | None:
+        import genai_prices
+
+        usage = genai_prices.Usage(
+            input_tokens=tokens.prompt,
+            output_tokens=tokens.completion,
+            cache_read_tokens=tokens.cache_read,
+            cache_write_tokens=tokens.cache_write,
+        )
+        try:
+            return genai_prices.calc_price(usage, self.model, provider_id=self.provider)
+        except (LookupError, ValueError):  # An unknown model, or counts that contradict each other.
+            return None
+
+
+def priced(usage: Usage, price: object) -> Usage:
+    """`usage`, with its cost filled in if it has none and `price` can tell."""
+    tokens = Tokens(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)
+    if usage.cost_usd is not None or not isinstance(price, Price | ListedPrice):
+        return usage
+    # With no counts, only a free model has a known cost.
+    return usage if tokens == Tokens() and price != FREE else replace(usage, cost_usd=price.of(tokens))

@@ -7,18 +7,19 @@ import json
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from dataclasses import replace
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import urlsplit
 
 from apollia_core.backends import failures
+from apollia_core.backends.base import caller
 from apollia_core.backends.decoder import Decoder
 from apollia_core.backends.images import with_usable_images
 from apollia_core.backends.pool import ClientPool
-from apollia_core.backends.pricing import Tokens, listed
+from apollia_core.backends.pricing import ListedPrice, Price, Tokens, priced
 from apollia_core.backends.wire import Json, digest
 from apollia_core.errors import ApolliaError, BackendError, BackendNotConfigured, ContextOverflow
 from apollia_core.schemas.validation import MAX_PROMPT_CHARACTERS
@@ -35,10 +36,6 @@ _CONNECT_TIMEOUT_SECS = 10.0
 _KEEP_ALIVE_SECS = 30.0
 MAX_EVENT_BYTES = 64 * 2**20
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
-
-
-class SecretSource(Protocol):
-    def get(self, key: str, /) -> str | None: ...
 
 
 class Remote(ABC):
@@ -102,26 +99,26 @@ class Remote(ABC):
     def context_length(self) -> int | None:
         if self._context_length:
             return self._context_length
-        entry = listed(self._price_table, self.model, Tokens())
+        entry = ListedPrice(self._price_table, self.model).entry(Tokens())
         return entry.model.context_window if entry else None
 
-    def cost(self, tokens: Tokens, model: str | None = None) -> float | None:
-        """US dollars for `tokens` of the chat model, or of `model`. None where no price is known."""
-        if self._price and model in (None, self.model):
-            return self._price.of(tokens)
-        return self._listed_cost(tokens, model or self.model)
+    @functools.cached_property
+    def price(self) -> Price | ListedPrice | None:
+        return self._price or self._listed_price(self.model)
 
-    def _listed_cost(self, tokens: Tokens, model: str) -> float | None:
-        entry = listed(self._price_table, model, tokens)
-        return float(entry.total_price) if entry else None
+    @functools.cached_property
+    def embedding_price(self) -> Price | ListedPrice | None:
+        return self.price if self.embedding_model == self.model else self._listed_price(self.embedding_model)
 
-    async def generate(
-        self, request: Request, secrets: SecretSource | None = None
-    ) -> AsyncGenerator[ReplyEvent, None]:
+    def _listed_price(self, model: str) -> Price | ListedPrice | None:
+        price = ListedPrice(self._price_table, model)
+        return price if price.entry(Tokens()) else None
+
+    async def generate(self, request: Request) -> AsyncGenerator[ReplyEvent, None]:
         key = None
         try:
             _check_length(request.messages)
-            key = await self._key(secrets)
+            key = await self._key()
             messages = await with_usable_images(request.messages, self._image_types, self._takes_image_url)
             call, decoder = self._send(await self._pool.client(), key, replace(request, messages=messages))
             events = decoder.events
@@ -150,18 +147,13 @@ class Remote(ABC):
             return
         raise failure  # Out here it has no __context__, whose request would hold the key.
 
-    async def embed(
-        self,
-        texts: Sequence[str],
-        secrets: SecretSource | None = None,
-        charge: Callable[[Usage], None] | None = None,
-    ) -> NDArray[np.float32]:
+    async def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
         import numpy as np
 
         key = None
         batches = []
         try:
-            key = await self._key(secrets)
+            key = await self._key()
             for start in range(0, len(texts), self._embedding_batch):
                 batch = texts[start : start + self._embedding_batch]
                 try:
@@ -171,8 +163,7 @@ class Remote(ABC):
                     raise _unreadable(error) from None
                 if len(vectors) != len(batch):
                     raise BackendError(f"it returned {len(vectors)} vectors for {len(batch)} texts")
-                if charge:
-                    charge(Usage(used, cost_usd=self.cost(Tokens(used), self.embedding_model)))
+                caller().charge(priced(Usage(used), self.embedding_price))
             return np.concatenate(batches) if batches else np.empty((0, 0), dtype=np.float32)
         except Exception as error:
             failure = self._failure(error, key)
@@ -183,10 +174,10 @@ class Remote(ABC):
 
     def _finished(self, decoder: Decoder) -> Finished:
         assert decoder.stop_reason is not None
+        usage = Usage()
         if tokens := decoder.tokens:
-            usage = Usage(tokens.prompt, tokens.completion, tokens.cache_read, self.cost(tokens))
-        else:  # The server gave no counts, so only a free model has a known cost.
-            usage = Usage(cost_usd=0.0 if self.cost(Tokens(1, 1)) == 0 else None)
+            cost = self.price.of(tokens) if self.price else None
+            usage = Usage(tokens.prompt, tokens.completion, tokens.cache_read, cost)
         state = None
         if decoder.state and decoder.verbatim:
             calls = [(call.id, call.name, call.arguments) for call in decoder.calls]
@@ -210,9 +201,9 @@ class Remote(ABC):
     def _seal(self, text: str, calls: list[tuple[str, str, Json]]) -> str:
         return digest(self.provider, self.model, text, calls)
 
-    async def _key(self, secrets: SecretSource | None) -> str | None:
+    async def _key(self) -> str | None:
         name = self._key_name
-        declared = secrets and (secrets.get(name.lower()) or secrets.get(name))
+        declared = caller().secret(name.lower()) or caller().secret(name)
         key = (self._api_key or declared or os.environ.get(name, "")).strip()
         if not key and self._needs_key and self.base_url == self._default_url:
             raise BackendNotConfigured(self._missing_key())

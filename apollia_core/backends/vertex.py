@@ -19,7 +19,7 @@ from apollia_core.backends.decoder import Decoder
 from apollia_core.backends.failures import from_event
 from apollia_core.backends.options import RemoteOptions, checked
 from apollia_core.backends.pricing import Tokens
-from apollia_core.backends.remote import Remote, SecretSource, post
+from apollia_core.backends.remote import Remote, post
 from apollia_core.backends.wire import Json, chosen_tool, function, present, wire_name
 from apollia_core.errors import BackendError, BackendNotConfigured
 from apollia_core.types import Message, Request, StopReason
@@ -88,8 +88,8 @@ class Vertex(Remote):
     def _takes_image_url(self, url: str) -> bool:
         return _media_type(url) in self._image_types  # Vertex must be told the type.
 
-    async def _key(self, secrets: SecretSource | None) -> str | None:
-        if not self._own_credentials and (key := await super()._key(secrets)):
+    async def _key(self) -> str | None:
+        if not self._own_credentials and (key := await super()._key()):
             return key
         if self._credentials is None or not self._credentials.valid:
             await to_thread.run_sync(self._sign_in, abandon_on_cancel=True)

@@ -24,7 +24,7 @@ class Display:
 
     def begin_turn(self) -> None:
         self.streamed = False
-        self._usage = Usage()
+        self._usage = Usage(cost_usd=0.0)
         self._first_piece: float | None = None
         self._timed_tokens = 0
         self._timed_seconds = 0.0

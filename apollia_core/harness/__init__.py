@@ -1,13 +1,13 @@
 """What an agent runs in: the loop, its context and its tools."""
 
 from apollia_core.harness.agents import AgentSession, agent, on_message, run_agent
-from apollia_core.harness.conversation import Conversation
 from apollia_core.harness.ctx import Ctx
-from apollia_core.harness.loop import react
-from apollia_core.harness.mcp_server import McpServer
-from apollia_core.harness.offload import read_output
+from apollia_core.harness.loop.conversation import Conversation
+from apollia_core.harness.loop.react import react
+from apollia_core.harness.mcp.server import McpServer
 from apollia_core.harness.secrets import Secrets
-from apollia_core.harness.tools import ToolError, tool
+from apollia_core.harness.tools.offload import read_output
+from apollia_core.harness.tools.tool import ToolError, tool
 
 __all__ = [
     "AgentSession",

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Self
 import anyio
 
 from apollia_core.harness.events import Events, Listener
-from apollia_core.harness.offload import Offload
 from apollia_core.harness.secrets import Secrets
 from apollia_core.harness.toolbox import Toolbox, ToolSource
+from apollia_core.harness.tools.offload import Offload
 from apollia_core.llm.budget import BudgetMeter
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Ctx:
         self.events = Events(on_event)
         self.logger = agent_logger("default")
         self.offload = Offload()
-        self.tools = Toolbox(self, tools)
+        self.tools = Toolbox(self, tools, self.budget, self.secrets)
         self.closed = False
         self._on_close = on_close
 

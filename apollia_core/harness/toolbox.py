@@ -8,17 +8,16 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import anyio
 
 from apollia_core.errors import ApolliaError
-from apollia_core.harness.mcp_server import McpServer
-from apollia_core.harness.tools import Output, Tool, ToolError, encodable, from_function
+from apollia_core.harness.mcp.server import McpServer
+from apollia_core.harness.secrets import Secrets
+from apollia_core.harness.tools.tool import Output, Tool, ToolError, encodable, from_function
+from apollia_core.llm.budget import BudgetMeter
 from apollia_core.llm.tools import ToolLike, tool_spec
-
-if TYPE_CHECKING:
-    from apollia_core.harness.ctx import Ctx
 
 ToolSource: TypeAlias = ToolLike | McpServer
 
@@ -29,8 +28,13 @@ _LONGEST_NAME = 64  # OpenAI's limit.
 class Toolbox:
     """The tools of a context. Those of a server are known once the context is entered or first used."""
 
-    def __init__(self, ctx: Ctx, sources: Iterable[ToolSource]) -> None:
-        self._ctx = ctx
+    def __init__(
+        self, ctx: object, sources: Iterable[ToolSource], budget: BudgetMeter, secrets: Secrets
+    ) -> None:
+        self.closed = False
+        self._ctx = ctx  # Only handed to the tools that ask for it.
+        self._budget = budget
+        self._secrets = secrets
         self._tools: dict[str, Tool] = {}
         self._by_full_name: dict[str, Tool] = {}  # mcp:<server>/<name>
         self._held: set[McpServer] = set()
@@ -40,7 +44,7 @@ class Toolbox:
         return list(self._tools)
 
     def tool_call_count(self) -> int:
-        return self._ctx.budget.tool_calls
+        return self._budget.tool_calls
 
     async def describe(self, name: str) -> dict[str, Any] | None:
         """A descriptor that `react` and `ctx.llm` accept, or None if there is no such tool."""
@@ -72,22 +76,21 @@ class Toolbox:
 
     async def run(self, tool: Tool, arguments: dict[str, Any], timeout: float | None) -> Any:
         """Run a tool within its time and the budget. Raises `ToolError` or `BudgetExceeded`."""
-        budget = self._ctx.budget
-        budget.begin_tool_call()
+        self._budget.begin_tool_call()
         seconds = tool.timeout or timeout or math.inf
-        if (remaining := budget.wall_clock_remaining) is not None:
+        if (remaining := self._budget.wall_clock_remaining) is not None:
             seconds = min(seconds, remaining)
         try:
             with anyio.move_on_after(seconds):
-                return await tool.run(self._ctx, arguments)
+                return await tool.run(arguments)
         except ToolError as error:
-            raise ToolError(encodable(self._ctx.secrets.redact(str(error)))) from None
-        budget.check()
+            raise ToolError(encodable(self._secrets.redact(str(error)))) from None
+        self._budget.check()
         raise ToolError(f"timed out after {seconds:g} s")
 
     async def select(self, sources: Iterable[ToolSource] | None = None) -> dict[str, Tool]:
         """The tools of `sources`, or else the context's, by the names that a model sees."""
-        if self._ctx.closed:
+        if self.closed:
             raise ApolliaError("the context is closed")
         if self._unlisted:
             tools = await self._with_servers(self._tools, self._unlisted)
@@ -98,6 +101,7 @@ class Toolbox:
         return await self._with_servers(*self._sort(sources))
 
     async def aclose(self) -> None:
+        self.closed = True
         async with AsyncExitStack() as stack:
             while self._held:
                 stack.push_async_callback(self._held.pop().release)
@@ -114,7 +118,7 @@ class Toolbox:
             if isinstance(source, McpServer):
                 servers.append(source)
                 continue
-            tool = from_function(source) if callable(source) else self._from_descriptor(source)
+            tool = from_function(source, self._ctx) if callable(source) else self._from_descriptor(source)
             if tools.setdefault(tool.spec.name, tool) is not tool:
                 raise ValueError(f"two tools are named {tool.spec.name!r}")
         return tools, list(dict.fromkeys(servers))
@@ -124,14 +128,14 @@ class Toolbox:
         if tool := self._find(spec.name):
             return replace(tool, spec=spec)
 
-        async def missing(ctx: Ctx, arguments: dict[str, Any]) -> Any:
+        async def missing(arguments: dict[str, Any]) -> Any:
             raise ToolError(f"tool not found: {spec.name!r} is described, but the context has no such tool")
 
         return Tool(spec, missing)
 
     async def _with_servers(self, functions: dict[str, Tool], servers: list[McpServer]) -> dict[str, Tool]:
         for server in servers:  # All start now, so they start side by side.
-            if server not in self._held and not self._ctx.closed:
+            if server not in self._held and not self.closed:
                 server.hold()
                 self._held.add(server)
                 await server.start()

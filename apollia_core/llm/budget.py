@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, fields
 
 from apollia_core.errors import BudgetExceeded
-from apollia_core.types import Usage
+from apollia_core.types import NO_USAGE, Usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class BudgetMeter:
         self.limits = budget or Budget()
         self.steps = 0
         self.tool_calls = 0
-        self.usage = Usage()
+        self.usage = NO_USAGE
         self._started = time.monotonic()
         self._lock = threading.Lock()
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack
 
 import anyio
 
-from apollia_core.backends.pricing import Tokens
-from apollia_core.backends.remote import Remote, SecretSource
+from apollia_core.backends.base import Caller
+from apollia_core.backends.pricing import priced
 from apollia_core.errors import ApolliaError, BackendNotConfigured
 from apollia_core.llm.budget import BudgetMeter
 from apollia_core.llm.estimates import message_tokens, text_tokens, tool_tokens
@@ -37,18 +37,18 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Messages: TypeAlias = Iterable[Mapping[str, Any]]
 
-_ONE_TOKEN = Usage(completion_tokens=1)
+_ONE_TOKEN = Usage(completion_tokens=1, cost_usd=0.0)  # Its cost comes with the whole reply's.
 
 
 class LlmProxy:
     """Calls a model through the router, within a budget. Each call to a chat model is one step."""
 
     def __init__(
-        self, router: LlmRouter, budget: BudgetMeter | None = None, secrets: SecretSource | None = None
+        self, router: LlmRouter, budget: BudgetMeter | None = None, caller: Caller | None = None
     ) -> None:
         self._router = router
         self._budget = budget
-        self._secrets = secrets
+        self._caller = caller or Caller()
 
     @property
     def default_backend(self) -> str:
@@ -113,27 +113,38 @@ class LlmProxy:
                 raise ValueError(f"a text to embed must be a str, not {type(text).__name__}")
         if budget := self._budget:
             budget.check()
-            if backend not in (None, LOCAL):
-                self._require_prices(self._router.route(backend), embedding=True)
-        charge = budget.charge if budget else None
-        return await self._in_time(self._router.embed(texts, backend, self._secrets, charge))
+        if not budget or backend is None or backend == LOCAL:
+            return await self._in_time(self._router.embed(texts, backend, self._caller))
+        self._require_prices([backend], "embedding_price")
+        charges: list[Usage] = []
+        try:
+            caller = replace(self._caller, charge=charges.append)
+            vectors = await self._in_time(self._router.embed(texts, backend, caller))
+            if texts and not charges:
+                charges.append(Usage(max(1, sum(map(text_tokens, texts)))))
+            return vectors
+        finally:
+            for usage in charges:
+                budget.charge(self._priced(usage, backend, "embedding_price"))
 
     def _prepare(self, messages: Messages, options: Options) -> Call:
         call = prepare(messages, options)
         self._require_prices(self._router.route(call.backend))
         return call
 
-    def _require_prices(self, names: Sequence[str], *, embedding: bool = False) -> None:
+    def _require_prices(self, names: Sequence[str], kind: str = "price") -> None:
         if not self._budget or self._budget.limits.max_cost_usd is None:
             return
         for name in names:
-            if isinstance(backend := self._router.backend(name), Remote):
-                model = backend.embedding_model if embedding else backend.model
-                if backend.cost(Tokens(), model) is None:
-                    raise BackendNotConfigured(
-                        f"max_cost_usd cannot be enforced: {model!r} on backend {name!r} has no known "
-                        "price. Build a backend for that model with price="
-                    )
+            # A backend with no such member may give a cost with each reply; the meter stops it if not.
+            if getattr(self._router.backend(name), kind, True) is None:
+                raise BackendNotConfigured(
+                    f"max_cost_usd cannot be enforced: backend {name!r} has no known {kind}. "
+                    "Build a backend for that model with price="
+                )
+
+    def _priced(self, usage: Usage, name: str, kind: str = "price") -> Usage:
+        return priced(usage, getattr(self._router.backends[name], kind, None))
 
     async def _collect(self, call: Call) -> LlmResponse:
         outcome = Outcome()
@@ -157,7 +168,7 @@ class LlmProxy:
         malformed_calls: list[MalformedCall] = []
 
         started = time.perf_counter()
-        start = self._router.start(call.request, self._router.route(call.backend), self._secrets)
+        start = self._router.start(call.request, self._router.route(call.backend), self._caller)
         backend, event, events = await self._in_time(start)
         try:
             while not isinstance(event, Finished):
@@ -178,7 +189,9 @@ class LlmProxy:
                     malformed_calls.append(event)
                 if not text_only:
                     yield event
-                event = await (self._in_time(next_event(events)) if timed else next_event(events))
+                following = next_event(events, self._caller)
+                event = await (self._in_time(following) if timed else following)
+            event = replace(event, usage=self._priced(event.usage, backend))
         finally:
             if budget:
                 if isinstance(event, Finished):
@@ -210,9 +223,7 @@ class LlmProxy:
     def _estimate(self, request: Request, name: str, written: int) -> Usage:
         """What a reply that was abandoned or broke off has used. Its provider bills it, but never says."""
         prompt = sum(map(message_tokens, request.messages)) + tool_tokens(request.tools)
-        backend = self._router.backends[name]
-        cost = backend.cost(Tokens(prompt, written)) if isinstance(backend, Remote) else 0.0
-        return Usage(prompt, written, cost_usd=cost)
+        return self._priced(Usage(prompt, written), name)
 
     async def _in_time(self, work: Awaitable[T]) -> T:
         if not self._budget or (remaining := self._budget.wall_clock_remaining) is None:

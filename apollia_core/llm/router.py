@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 
-from apollia_core.backends.base import Backend
-from apollia_core.backends.remote import Remote, SecretSource
+from apollia_core.backends.base import CALLER, Backend, Caller
 from apollia_core.errors import ApolliaError, BackendError, BackendNotConfigured, ContextOverflow
-from apollia_core.types import ReplyEvent, Request, Usage
+from apollia_core.types import ReplyEvent, Request
 
 if TYPE_CHECKING:
     import numpy as np
@@ -25,6 +24,7 @@ T = TypeVar("T")
 Events = AsyncGenerator[ReplyEvent, None]
 
 LOCAL = "local"
+DEFAULT_RETRIES = 2
 FIRST_BACKOFF_SECS = 0.5
 MAX_BACKOFF_SECS = 8.0
 MAX_RETRY_AFTER_SECS = 60.0  # A server that asks for more is treated as down.
@@ -84,37 +84,28 @@ class LlmRouter:
             raise ApolliaError("the runtime is closed")
 
     async def start(
-        self, request: Request, names: Sequence[str], secrets: SecretSource | None
+        self, request: Request, names: Sequence[str], caller: Caller
     ) -> tuple[str, ReplyEvent, Events]:
         """Get a first event out of one of `names`. Past that point nothing is tried twice."""
         for name in names:
             backend = self.backend(name)
             try:
-                return name, *await self._retrying(name, partial(_first_event, backend, request, secrets))
+                return name, *await self._retrying(name, partial(_first_event, backend, request, caller))
             except (BackendError, ContextOverflow) as error:
                 if name == names[-1]:
                     raise
                 logger.warning("backend %r failed, falling back: %s", name, error)
         raise AssertionError("a route is never empty")
 
-    async def embed(
-        self,
-        texts: Sequence[str],
-        name: str | None,
-        secrets: SecretSource | None,
-        charge: Callable[[Usage], None] | None,
-    ) -> NDArray[np.float32]:
+    async def embed(self, texts: Sequence[str], name: str | None, caller: Caller) -> NDArray[np.float32]:
         """There is no fallback here: two models' vectors cannot be compared."""
         if name is None or name == LOCAL:
             return await self._embedder().embed(texts)
         backend = self.backend(name)
-        if isinstance(backend, Remote):
-            return await self._retrying(name, partial(backend.embed, texts, secrets, charge))
-        return await backend.embed(texts)
+        return await self._retrying(name, lambda: _on_behalf(caller, backend.embed(texts)))
 
     async def _retrying(self, name: str, attempt: Callable[[], Awaitable[T]]) -> T:
-        backend = self.backends[name]
-        for retries in range(backend.max_retries if isinstance(backend, Remote) else 0):
+        for retries in range(getattr(self.backends[name], "max_retries", DEFAULT_RETRIES)):
             try:
                 return await attempt()
             except BackendError as error:
@@ -133,15 +124,24 @@ def _delay(retries: int, retry_after: float | None) -> float:
     return min(FIRST_BACKOFF_SECS * 2.0**retries, MAX_BACKOFF_SECS) * random.uniform(0.5, 1)
 
 
-async def _first_event(
-    backend: Backend, request: Request, secrets: SecretSource | None
-) -> tuple[ReplyEvent, Events]:
-    events = backend.generate(request, secrets) if isinstance(backend, Remote) else backend.generate(request)
-    return await next_event(events), events
-
-
-async def next_event(events: Events) -> ReplyEvent:
+async def _on_behalf(caller: Caller, work: Awaitable[T]) -> T:
+    token = CALLER.set(caller)
     try:
-        return await anext(events)
+        return await work
+    except ApolliaError as error:  # It is about to be logged or shown.
+        error.args = (caller.redact(str(error)),)
+        raise
+    finally:
+        CALLER.reset(token)
+
+
+async def _first_event(backend: Backend, request: Request, caller: Caller) -> tuple[ReplyEvent, Events]:
+    events = backend.generate(request)
+    return await next_event(events, caller), events
+
+
+async def next_event(events: Events, caller: Caller) -> ReplyEvent:
+    try:
+        return await _on_behalf(caller, anext(events))
     except StopAsyncIteration:
         raise BackendError("the reply ended before it was complete", retryable=True) from None

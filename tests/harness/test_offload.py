@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from apollia_core import react
 from apollia_core.harness import ToolError, read_output
-from apollia_core.harness.offload import SMALLEST_LIMIT, Offload
+from apollia_core.harness.tools.offload import SMALLEST_LIMIT, Offload
 from tests.harness.script import call, results
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from apollia_core import McpServer, Runtime, ToolCallParser, VectorIndex, image_from_path, react
 from apollia_core.errors import BackendError, ContextOverflow, ModelLoadError
-from apollia_core.harness.mcp_connection import _list_tools
+from apollia_core.harness.mcp.connection import _list_tools
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.schemas.validation import MAX_ARGUMENT_DEPTH, MAX_SCHEMA_DEPTH, validator_for

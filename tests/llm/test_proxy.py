@@ -54,7 +54,7 @@ async def test_a_response_holds_the_whole_reply():
         [call],
         "tool_use",
     )
-    assert (response.backend, response.usage) == ("scripted", Usage(2, 4))
+    assert (response.backend, response.usage) == ("scripted", Usage(2, 4, cost_usd=0.0))
     await llm.complete([*HI, response.message, {"role": "tool", "tool_call_id": "c1", "content": "Lyon"}])
     first, second = backend.requests
     assert (first.stop, first.sampling.seed, first.sampling.temperature) == (("END",), 3, None)
@@ -189,7 +189,7 @@ async def test_each_call_is_one_step_and_is_charged_exactly():
     ctx = scripted("a b c", "d", "e").context(budget=Budget(max_steps=2, max_total_tokens=100))
     results = await ctx.llm.complete_many([HI] * 3, max_concurrency=1)
     assert isinstance(results[2], BudgetExceeded)
-    assert ctx.budget.usage == Usage(2, 4)
+    assert ctx.budget.usage == Usage(2, 4, cost_usd=0.0)
 
 
 @pytest.mark.parametrize("failure", [BackendError("down"), ContextOverflow("too long")])

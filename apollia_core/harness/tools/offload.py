@@ -9,12 +9,9 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from apollia_core.harness.tools import ToolError
-
-if TYPE_CHECKING:
-    from apollia_core.harness.ctx import Ctx
+from apollia_core.harness.tools.tool import ToolError
 
 # Sizes are in UTF-8 bytes, which follow tokens more closely than characters do.
 SMALLEST_LIMIT = 1200  # What an excerpt or a page takes, so neither is offloaded in turn.
@@ -79,7 +76,7 @@ class Offload:
                 self._folder.cleanup()
 
 
-def read_output(ctx: Ctx, path: str, search: str = "", line: int = 1, offset: int = 0) -> str:
+def read_output(ctx: Any, path: str, search: str = "", line: int = 1, offset: int = 0) -> str:
     """Read a saved tool result from a line (and a byte offset in it), or search it for a text."""
     return ctx.offload.read(path, search, line, offset)
 

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias
 
 from apollia_core.errors import BackendError, ContextOverflow
-from apollia_core.harness.conversation import Conversation
+from apollia_core.harness.loop.conversation import Conversation
 from apollia_core.llm.estimates import message_tokens, tool_tokens
 from apollia_core.llm.messages import Normalised, normalise
 from apollia_core.types import LlmResponse, Message, ToolSpec

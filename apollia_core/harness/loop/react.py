@@ -8,10 +8,11 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from apollia_core.errors import IncompleteOutput, StepLimitReached
-from apollia_core.harness.calls import Approve, Runner, Turn
-from apollia_core.harness.compaction import OPERATING_SHARE, Window
-from apollia_core.harness.conversation import Conversation
-from apollia_core.harness.steps import Stepper
+from apollia_core.harness.ctx import Ctx
+from apollia_core.harness.loop.calls import Approve, Runner, Turn
+from apollia_core.harness.loop.compaction import OPERATING_SHARE, Window
+from apollia_core.harness.loop.conversation import Conversation
+from apollia_core.harness.loop.steps import Stepper
 from apollia_core.harness.toolbox import DEFAULT_TIMEOUT, ToolSource
 from apollia_core.llm.request import Options
 from apollia_core.llm.schema import output_schema
@@ -19,8 +20,6 @@ from apollia_core.types import LlmResponse
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
-
-    from apollia_core.harness.ctx import Ctx
 
 Model = TypeVar("Model", bound="BaseModel")
 

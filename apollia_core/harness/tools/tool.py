@@ -7,16 +7,13 @@ import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import anyio
 
 from apollia_core.errors import ApolliaError
 from apollia_core.llm.tools import tool_spec
 from apollia_core.types import JsonSchema, ToolSpec
-
-if TYPE_CHECKING:
-    from apollia_core.harness.ctx import Ctx
 
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -31,7 +28,7 @@ class ToolError(ApolliaError):
 @dataclass(frozen=True, slots=True)
 class Tool:
     spec: ToolSpec
-    run: Callable[[Ctx, dict[str, Any]], Awaitable[Any]]
+    run: Callable[[dict[str, Any]], Awaitable[Any]]
     dangerous: bool = False
     timeout: float | None = None
     output_schema: JsonSchema | None = None
@@ -83,7 +80,7 @@ def tool(
     return mark if function is None else mark(function)
 
 
-def from_function(function: Callable[..., Any]) -> Tool:
+def from_function(function: Callable[..., Any], ctx: object) -> Tool:
     from apollia_core.llm.parameters import parameters  # pydantic is slow to import.
 
     signature = parameters(function)
@@ -95,7 +92,7 @@ def from_function(function: Callable[..., Any]) -> Tool:
         except (Exception, SystemExit) as error:
             raise _failure(error) from error
 
-    async def run(ctx: Ctx, arguments: dict[str, Any]) -> Any:
+    async def run(arguments: dict[str, Any]) -> Any:
         try:
             keywords = signature.bind(arguments)
         except ValueError as error:

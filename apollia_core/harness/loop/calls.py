@@ -7,19 +7,17 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import anyio
 
 from apollia_core.errors import BudgetExceeded
+from apollia_core.harness.ctx import Ctx
 from apollia_core.harness.events import ToolCalled, ToolReturned
-from apollia_core.harness.offload import SMALLEST_LIMIT, read_output
-from apollia_core.harness.tools import Tool, ToolError, as_text, from_function, in_thread
+from apollia_core.harness.tools.offload import SMALLEST_LIMIT, read_output
+from apollia_core.harness.tools.tool import Tool, ToolError, as_text, from_function, in_thread
 from apollia_core.llm.tools import tool_specs
 from apollia_core.types import LlmResponse, Message, ToolCall
-
-if TYPE_CHECKING:
-    from apollia_core.harness.ctx import Ctx
 
 Approve: TypeAlias = Callable[[ToolCall], bool | Awaitable[bool]]
 
@@ -74,7 +72,7 @@ class Runner:
     def offer_reader(self) -> None:
         """Add `read_output`. It waits for a file to read: each tool costs a small model some accuracy."""
         if read_output.__name__ not in self._tools:
-            self._tools[read_output.__name__] = from_function(read_output)
+            self._tools[read_output.__name__] = from_function(read_output, self._ctx)
             self.specs = tool_specs([tool.spec for tool in self._tools.values()])
 
     async def run(self, turn: Turn, token_limit: int | None) -> None:

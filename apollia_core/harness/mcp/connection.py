@@ -15,7 +15,7 @@ import tempfile
 import threading
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, suppress
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
 import anyio
 import httpx2
@@ -24,18 +24,16 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from apollia_core.errors import ApolliaError
+from apollia_core.harness.mcp.settings import ServerSettings
 from apollia_core.harness.secrets import redact
-from apollia_core.harness.tools import Output, ToolError, in_thread
-
-if TYPE_CHECKING:
-    from apollia_core.harness.mcp_server import McpServer
+from apollia_core.harness.tools.tool import Output, ToolError, in_thread
 
 _MOST_PAGES = 1000
 _STDERR_TAIL = 1000
 
 
 class Connection:
-    def __init__(self, server: McpServer) -> None:
+    def __init__(self, server: ServerSettings) -> None:
         self.lost = False
         self._server = server
         self._refusal = ""  # The SDK's errors leave out the HTTP status.

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
 from apollia_core.errors import BackendError, ContextOverflow
-from apollia_core.harness.calls import Runner
-from apollia_core.harness.compaction import OPERATING_SHARE, Window
-from apollia_core.harness.conversation import Conversation
+from apollia_core.harness.ctx import Ctx
 from apollia_core.harness.events import Compacted, StepFinished, StepStarted
+from apollia_core.harness.loop.calls import Runner
+from apollia_core.harness.loop.compaction import OPERATING_SHARE, Window
+from apollia_core.harness.loop.conversation import Conversation
 from apollia_core.llm.messages import Normalised
 from apollia_core.llm.request import Options
 from apollia_core.llm.tools import ToolSpecs
 from apollia_core.types import LlmResponse, MalformedCall, ReasoningDelta, TextDelta
-
-if TYPE_CHECKING:
-    from apollia_core.harness.ctx import Ctx
 
 
 class Stepper:

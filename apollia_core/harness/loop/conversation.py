@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from apollia_core.types import Message, Usage
+from apollia_core.types import NO_USAGE, Message, Usage
 
 
 @dataclass
@@ -16,5 +16,5 @@ class Conversation:
     """
 
     messages: list[Message] = field(default_factory=list)
-    usage: Usage = field(default_factory=Usage)
+    usage: Usage = NO_USAGE
     transcript: list[Message] = field(default_factory=list, repr=False)

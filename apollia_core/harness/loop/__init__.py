@@ -1,0 +1,1 @@
+"""`react` and its parts."""

@@ -1,0 +1,1 @@
+"""What a tool is, how a function becomes one, and where long results go."""
