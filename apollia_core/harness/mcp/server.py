@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Collection
-from functools import partial, wraps
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from apollia_core.errors import ApolliaError, BackendNotConfigured
@@ -24,12 +24,9 @@ class McpServer(ServerSettings):
     by default they are the ones that the server marks as destructive.
     """
 
-    @wraps(ServerSettings.__init__)
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self._lock = threading.Lock()
-        self._holders = 0
-        self._connection: Connection | None = None
+    _lock = threading.Lock()  # One for all servers: it is never held across a wait.
+    _holders = 0
+    _connection: Connection | None = None
 
     async def __aenter__(self) -> Self:
         self.hold()

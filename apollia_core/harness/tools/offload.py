@@ -78,7 +78,7 @@ class Offload:
 
 def read_output(ctx: Any, path: str, search: str = "", line: int = 1, offset: int = 0) -> str:
     """Read a saved tool result from a line (and a byte offset in it), or search it for a text."""
-    return ctx.offload.read(path, search, line, offset)
+    return Offload.read(ctx.offload, path, search, line, offset)
 
 
 def _excerpt(data: bytes, lines: int) -> str:
