@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from apollia_core.errors import BackendError, ModelLoadError
 from apollia_core.libllama import kernels
-from apollia_core.libllama.library import api, captured_errors
+from apollia_core.libllama.batch import Batch
+from apollia_core.libllama.library import address_of, api, captured_errors
 from apollia_core.libllama.model import Model
 
 _POOLING = {
@@ -45,31 +46,17 @@ class Encoder:
         if not self.pooling:
             self.close()
             raise ModelLoadError(f"{model.path} is not an embedding model: it declares no pooling")
-
-        self._tokens, self._positions, self._sequences = np.zeros((3, capacity), np.int32)
-        self._ones = np.ones(capacity, np.int32)
-        self._outputs = np.ones(capacity, np.int8)
-        self._rows = self._sequences.ctypes.data + 4 * np.arange(capacity, dtype=np.uintp)
-        integers = ctypes.POINTER(ctypes.c_int32)
-        self._batch = api.llama_batch(
-            token=self._tokens.ctypes.data_as(integers),
-            pos=self._positions.ctypes.data_as(integers),
-            n_seq_id=self._ones.ctypes.data_as(integers),
-            seq_id=ctypes.cast(self._rows.ctypes.data, ctypes.POINTER(integers)),
-            logits=self._outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
-        )
+        self._batch = Batch(self._context, capacity, capacity, address_of)
 
     def encode(self, sequences: Sequence[Sequence[int]]) -> NDArray[np.float32]:
         """One row for each sequence, all evaluated in one pass."""
-        lengths = [len(sequence) for sequence in sequences]
-        self._batch.n_tokens = total = sum(lengths)
-        self._tokens[:total] = list(itertools.chain.from_iterable(sequences))
-        self._positions[:total] = list(itertools.chain.from_iterable(map(range, lengths)))
-        self._sequences[:total] = np.repeat(np.arange(len(lengths)), lengths)
+        self._batch.clear()
+        for number, tokens in enumerate(sequences):
+            self._batch.add(array("i", tokens), position=0, sequence=number, outputs=len(tokens))
         if memory := api.llama_get_memory(self._context):  # Embedders built on a chat model have a cache.
             api.llama_memory_clear(memory, False)
         with captured_errors() as errors:
-            status = (api.llama_decode if memory else api.llama_encode)(self._context, self._batch)
+            status = self._batch.decode()  # Without a cache, llama_decode calls llama_encode.
         if status:
             raise BackendError(f"cannot embed with {self._model.path}: {'; '.join(errors) or status}")
         vectors = np.empty((len(sequences), self.dimensions), np.float32)
