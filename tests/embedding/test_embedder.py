@@ -6,8 +6,8 @@ import anyio
 import numpy as np
 import pytest
 
+from apollia_core.embedding import model as embedding_model_module
 from apollia_core.embedding.embedder import Embedder
-from apollia_core.engine import embedding_model as embedding_model_module
 from apollia_core.errors import ApolliaError, BackendError, ModelLoadError
 
 pytestmark = pytest.mark.anyio
