@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from apollia_core.llm.router import LlmRouter as LlmRouter
     from apollia_core.llm.stream import LlmStream as LlmStream
     from apollia_core.memory.index import VectorIndex as VectorIndex
+    from apollia_core.prompting.profiles import Profile as Profile
     from apollia_core.runtime import Runtime as Runtime
     from apollia_core.streaming import TokenStream as TokenStream
     from apollia_core.toolcalls import ToolCallParser as ToolCallParser
@@ -43,6 +44,7 @@ else:  # Hidden from type checkers, which would otherwise accept any name.
         "llm.router": "LlmRouter",
         "llm.stream": "LlmStream",
         "memory.index": "VectorIndex",
+        "prompting.profiles": "Profile",
         "runtime": "Runtime",
         "streaming": "TokenStream",
         "toolcalls": "ToolCallParser",

@@ -6,24 +6,23 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import anyio
 from anyio import to_thread
 
 from apollia_core.backends.base import Backend, Caller
+from apollia_core.engine.settings import Settings, checked
 from apollia_core.llm.blocking import BackgroundLoop, BlockingLlm
 from apollia_core.llm.budget import Budget, BudgetMeter
 from apollia_core.llm.proxy import LlmProxy
 from apollia_core.llm.router import LOCAL, LlmRouter
-from apollia_core.types import Optimisations, Stats
+from apollia_core.types import Stats
 
 if TYPE_CHECKING:
     from apollia_core.backends.local import Local
     from apollia_core.embedding.embedder import Embedder
     from apollia_core.harness import Ctx
-
-_ALL_OPTIMISATIONS = Optimisations()
 
 
 class Runtime:
@@ -42,13 +41,7 @@ class Runtime:
         default_backend: str | None = None,
         fallback: Sequence[str] = (),
         config: str | PathLike[str] | None = None,
-        context_length: int | None = None,
-        cache_tokens: int | None = None,
-        threads: int | None = None,
-        gpu_layers: int | None = None,
-        prefix_cache_dir: str | PathLike[str] | None = None,
-        dialect: str | None = None,
-        optimisations: Optimisations = _ALL_OPTIMISATIONS,
+        **engine: Unpack[Settings],
     ) -> None:
         settings: dict[str, Any] = {}
         if config is not None:
@@ -59,12 +52,8 @@ class Runtime:
         def setting(name: str, argument: Any) -> Any:
             return settings.get(name) if argument is None else argument
 
-        # Chat and embedding take turns, so that together they keep to `threads`.
-        self._compute: dict[str, Any] = {
-            "threads": _positive("threads", setting("threads", threads)),
-            "gpu_layers": setting("gpu_layers", gpu_layers),
-            "compute_lock": threading.Lock(),
-        }
+        self._engine = checked(settings.get("engine", {}), engine)
+        self._compute_lock = threading.Lock()  # Chat and embedding take turns, to keep to `threads` together.
         self._embedding_model = setting("embedding_model", embedding_model)
         self._embedders: dict[str, Embedder] = {}
         self._local: Local | None = None
@@ -72,27 +61,18 @@ class Runtime:
         self._closing = threading.Lock()  # Taken once, and never waited for: a fork may leave it held.
 
         model = setting("model", model)
-        context_length = _positive("context_length", setting("context_length", context_length))
         named: dict[str, Backend] = {**settings.get("backends", {}), **(backends or {})}
         _check_backends(named, has_model=model is not None)
         if model is not None:
             from apollia_core.backends.local import Local
 
-            named[LOCAL] = self._local = Local(
-                model,
-                context_length=context_length,
-                cache_tokens=_positive("cache_tokens", setting("cache_tokens", cache_tokens)),
-                prefix_cache_dir=setting("prefix_cache_dir", prefix_cache_dir),
-                dialect=setting("dialect", dialect),
-                optimisations=optimisations,
-                **self._compute,
-            )
+            named[LOCAL] = self._local = Local(model, self._engine, self._compute_lock)
         self._router = LlmRouter(
             named,
             embedder=self.embedder,
             default=setting("default_backend", default_backend),
             fallback=fallback or settings.get("fallback", ()),
-            context_length=context_length,
+            context_length=self._engine.get("context_length"),
         )
         self._loop = BackgroundLoop()
         self.llm = LlmProxy(self._router)
@@ -147,7 +127,9 @@ class Runtime:
         model = reference or self._embedding_model or DEFAULT_EMBEDDING_MODEL
         embedder = self._embedders.get(str(model))
         if embedder is None:
-            embedder = self._embedders.setdefault(str(model), Embedder(model, **self._compute))
+            threads, layers = self._engine.get("threads"), self._engine.get("gpu_layers")
+            embedder = Embedder(model, threads=threads, gpu_layers=layers, compute_lock=self._compute_lock)
+            embedder = self._embedders.setdefault(str(model), embedder)
         self._router.ensure_open()  # Last, so that none is given out that `close` has not seen.
         return embedder
 
@@ -212,9 +194,3 @@ def _check_backends(backends: Mapping[str, Backend], *, has_model: bool) -> None
             )
         if name == LOCAL and (has_model or hasattr(backend, "base_url")):
             raise ValueError("the backend name 'local' is kept for the model that runs in this process")
-
-
-def _positive(name: str, value: int | None) -> int | None:
-    if value is not None and (type(value) is not int or value < 1):
-        raise ValueError(f"{name} must be a positive integer, got {value!r}")
-    return value

@@ -53,6 +53,7 @@ _COUNT = click.IntRange(min=1)
 @click.option("--gpu-layers", type=int)
 @click.option("--prefix-cache-dir", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--dialect", help="The tool-call format, where the model's template does not show it.")
+@click.option("--profile", help="The wording of prompts, where the recognised one does not suit.")
 def serve(
     model: str | None,
     embedding_model: str | None,

@@ -72,7 +72,13 @@ class Guesses:
 
 
 class Drafter:
-    def __init__(self) -> None:
+    """llama.cpp runs a recurrent model once for each length of share, so a draft in company costs a pass.
+
+    A wrong draft then takes the whole share back, which should be one token of a lone reply.
+    """
+
+    def __init__(self, lone_only: bool = False) -> None:
+        self.lone_only = lone_only
         self._replies = array("i")
         self._record = Record()
 

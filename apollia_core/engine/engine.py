@@ -9,13 +9,14 @@ from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 
-from apollia_core.engine.cache.disk import DiskCache
+from apollia_core.engine.cache.interface import KvCache
+from apollia_core.engine.drafting import Drafter
 from apollia_core.engine.job import Job
 from apollia_core.engine.scheduler import Scheduler
 from apollia_core.errors import BackendError
 from apollia_core.libllama.context import Context
 from apollia_core.libllama.lifetime import closed_error
-from apollia_core.types import Optimisations, Stats
+from apollia_core.types import Stats
 
 logger = logging.getLogger("apollia_core.engine")
 
@@ -23,9 +24,9 @@ logger = logging.getLogger("apollia_core.engine")
 class Engine:
     """Callers post commands, which the thread runs between passes. With no work it sleeps on the queue."""
 
-    def __init__(self, context: Context, optimisations: Optimisations, disk: DiskCache | None) -> None:
+    def __init__(self, context: Context, cache: KvCache, drafter: Drafter | None) -> None:
         self._stats = Stats(cache_tokens=context.capacity, threads=context.threads, kernels=context.kernels)
-        self._scheduler = Scheduler(context, optimisations, disk, self._stats, self._resume)
+        self._scheduler = Scheduler(context, cache, drafter, self._stats, self._resume)
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="apollia-engine", daemon=True)
         self._thread.start()

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 from array import array
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from apollia_core.engine.drafting import Guesses
+from apollia_core.engine.reading import Reader
 from apollia_core.engine.sampler import Sampler
+from apollia_core.grammar.compiler import Constraint
+from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.streaming import TokenStream
-from apollia_core.types import StopReason
-
-if TYPE_CHECKING:
-    from apollia_core.grammar.compiler import Constraint
-    from apollia_core.libllama.vocabulary import Vocabulary
+from apollia_core.types import Finished, StopReason, Usage
 
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """Only the engine's thread changes a job. Its caller reads the outcome once the stream has ended."""
+    """Only the engine's thread touches a job. Its caller reads the stream, and after that the outcome."""
 
     tokens: array[int]  # the prompt, then the reply
     length_limit: int
@@ -26,12 +24,14 @@ class Job:
     sampler: Sampler
     constraint: Constraint | None
     stream: TokenStream
+    reader: Reader | None = None  # watches for stop strings
     forces_tokens: bool = True
     anchors: tuple[int, ...] = ()  # lengths of the prompt that later requests are likely to start with
     prompt_length: int = field(init=False)
     cached_tokens: int | None = None  # set when first admitted
     forced_tokens: int = 0
     stop_reason: StopReason | None = None
+    outcome: Finished | None = None
     guesses: Guesses = field(default_factory=Guesses)
     _written: int = field(init=False)
 
@@ -68,7 +68,11 @@ class Job:
             return
         if self.constraint:
             self.constraint.advance(token)
-        if self.constraint and self.constraint.finished:
+        if self.reader:
+            self.reader.feed(self.vocabulary.pieces[token])
+        if self.reader and self.reader.is_stopped:
+            self.stop_reason = "stop_sequence"
+        elif self.constraint and self.constraint.finished:
             self.stop_reason = "end_turn"
         elif len(self.tokens) >= self.length_limit:
             self.stop_reason = "max_tokens"
@@ -78,5 +82,10 @@ class Job:
         pieces, ends = self.vocabulary.pieces, self.vocabulary.end_tokens
         text = b"".join([pieces[token] for token in self.tokens[self._written :] if token not in ends])
         self._written = len(self.tokens)
-        if not self.stream.write_nowait(text):
-            self.stop_reason = "stop_sequence"
+        self.stream.write_nowait(text)
+
+    def end(self, error: BaseException | None) -> None:
+        if self.stop_reason and not self.outcome:
+            usage = Usage(self.prompt_length, self.reply_length, self.cached_tokens or 0, cost_usd=0.0)
+            self.outcome = Finished(self.stop_reason, usage)
+        self.stream.close(error)

@@ -12,16 +12,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
-from apollia_core.engine.cache.checkpoints import Checkpoints
-from apollia_core.engine.cache.disk import DiskCache
 from apollia_core.engine.cache.interface import KvCache, Sequence
-from apollia_core.engine.cache.prefix_tree import PrefixTree
 from apollia_core.engine.drafting import LARGE_PASS, Drafter, PassCost
 from apollia_core.engine.job import Job
 from apollia_core.engine.matching import common_length
 from apollia_core.errors import ApolliaError
 from apollia_core.libllama.context import Context
-from apollia_core.types import Optimisations, Stats
+from apollia_core.types import Stats
 
 WORTH_WAITING_FOR = 8  # shared tokens that another job is about to evaluate
 GROWTH_ALLOWANCE = 32  # cells kept free per running job, so that admission does not cause pre-emption
@@ -47,27 +44,24 @@ class Scheduler:
     def __init__(
         self,
         context: Context,
-        optimisations: Optimisations,
-        disk: DiskCache | None,
+        cache: KvCache,
+        drafter: Drafter | None,
         stats: Stats,
         on_drained: Callable[[Job], None],
     ) -> None:
         self._context = context
-        self._disk = disk
+        self._cache = cache
+        self._drafter = drafter
         self._stats = stats
         self._on_drained = on_drained
-        sharing = optimisations.prefix_sharing
-        self._checkpoints = None if context.can_rewind else Checkpoints(context, sharing=sharing)
-        self._cache: KvCache = self._checkpoints or PrefixTree(context, sharing=sharing)
         self._max_running = context.sequences // 2
-        self._drafter = Drafter() if optimisations.drafting else None
         self._cost = PassCost()
         self._queued: OrderedDict[Job, None] = OrderedDict()
         self._running: dict[Job, Sequence] = {}  # oldest first
         self._parked: set[Job] = set()
-        stats.prefix_reuse, stats.max_running = sharing, self._max_running
-        if self._drafter:
-            stats.drafting = "lone requests" if context.is_recurrent else "on"
+        stats.prefix_reuse, stats.max_running = cache.sharing, self._max_running
+        if drafter:
+            stats.drafting = "lone requests" if drafter.lone_only else "on"
 
     @property
     def has_work(self) -> bool:
@@ -96,7 +90,7 @@ class Scheduler:
         self._parked.discard(job)
         self._suspend(job)
         self._count()
-        job.stream.close(error)
+        job.end(error)
 
     def fail(self, error: Callable[[], ApolliaError], *, waiting_too: bool) -> None:
         """End the running jobs and empty the cache, whose state is in doubt."""
@@ -109,8 +103,8 @@ class Scheduler:
 
     def step(self) -> None:
         self._admit()
-        if self._checkpoints:  # A checkpoint must be asked for before its place has gone by.
-            for job in islice(self._queued, LOOK_AHEAD):
+        if any(sequence.length < job.prompt_length for job, sequence in self._running.items()):
+            for job in islice(self._queued, LOOK_AHEAD):  # A shared start is asked for before it has gone by.
                 self._promised(job)
         shares = self._plan()
         while not self._cache.make_room(sum(share.rows for share in shares)):
@@ -141,12 +135,10 @@ class Scheduler:
             needed = len(job.tokens) - cached + unevaluated + GROWTH_ALLOWANCE * len(self._running)
             if self._running and self._cache.available(reusable) < needed:
                 return
-            if self._disk:
-                self._stats.restored_tokens += self._disk.restore(reusable, cached, self._cache)
+            self._cache.restore(reusable)
             del self._queued[job]
             sequence = self._running[job] = self._cache.acquire(reusable)
-            if self._checkpoints:
-                self._checkpoints.plan(sequence, job.prompt_length, job.anchors)
+            self._cache.plan(sequence, job.prompt_length, job.anchors)
             if job.cached_tokens is None:
                 job.cached_tokens = min(sequence.length, job.prompt_length)
                 self._stats.cached_tokens += job.cached_tokens
@@ -184,24 +176,15 @@ class Scheduler:
             room -= take(prompts, min(room, max(LARGE_PASS, int(STALL_SECONDS / self._cost.per_row))))
         else:
             room -= take(prompts, room)
-        if self._context.is_recurrent:
-            shares.sort(key=lambda share: self._running[share.job].id)
-        if self._drafter and self._may_draft(shares):
+        shares.sort(key=lambda share: self._running[share.job].id)  # llama.cpp batches some models only so.
+        is_lone = len(shares) == 1 and shares[0].count == 1 and shares[0].job.reply_length > 0
+        if self._drafter and (is_lone or not self._drafter.lone_only):
             self._add_drafts(self._drafter, [share for share in shares if share.samples], room)
         return shares
 
-    def _may_draft(self, shares: list[Share]) -> bool:
-        """llama.cpp runs a recurrent model once for each length of share, so a draft in company costs a pass.
-
-        A wrong draft takes the whole share back, so it should be one token of a reply.
-        """
-        if not self._context.is_recurrent:
-            return True
-        return len(shares) == 1 and shares[0].count == 1 and shares[0].job.reply_length > 0
-
     def _add_drafts(self, drafter: Drafter, shares: list[Share], room: int) -> None:
         room = min(room, self._context.max_outputs - len(shares))
-        rows_at_risk = 2 if self._context.is_recurrent else 1
+        rows_at_risk = 2 if drafter.lone_only else 1
         for share in shares:
             job = share.job
             least_chance = self._cost.break_even(len(shares), rows_at_risk)
@@ -217,8 +200,8 @@ class Scheduler:
             sequence = self._running[share.job]
             tokens = share.job.tokens[sequence.length : sequence.length + share.count]
             tokens.extend(share.draft)
-            if share.draft and self._checkpoints and self._context.is_recurrent:
-                self._checkpoints.back_up(sequence)
+            if share.draft:
+                self._cache.back_up(sequence)
             batch.add(tokens, sequence.length, sequence.id, outputs=share.samples + len(share.draft))
         self._cost.record(len(batch), self._context.decode())
         stats.forward_passes += 1
@@ -239,8 +222,8 @@ class Scheduler:
                 if prefilled > 0:
                     stats.prefilled_tokens += prefilled
                     self._cache.publish(sequence, job.tokens)
-                elif self._checkpoints:
-                    self._checkpoints.trail(sequence, job.tokens)
+                else:
+                    self._cache.trail(sequence, job.tokens)
                 if share.samples:
                     self._deliver(job)
             row += share.rows
@@ -266,9 +249,8 @@ class Scheduler:
         if job.stop_reason:
             if self._drafter:
                 self._drafter.remember(job.tokens[max(0, job.prompt_length - 2) :])
-            if self._disk and job in self._running:
-                for sequence in self._cache.worth_storing(self._running[job], job.tokens):
-                    self._disk.save(job.tokens[: sequence.length], sequence)
+            if job in self._running:
+                self._cache.store(self._running[job], job.tokens)
             self.remove(job)
         elif job.stream.notify_when_drained(partial(self._on_drained, job)):
             self._suspend(job)
@@ -290,4 +272,4 @@ class Scheduler:
         self._stats.queued_requests = len(self._queued)
         self._stats.active_requests = len(self._queued) + len(self._running) + len(self._parked)
         self._stats.cache_tokens_used = self._cache.used
-        self._stats.checkpoints = self._checkpoints.count if self._checkpoints else 0
+        self._stats.checkpoints, self._stats.restored_tokens = self._cache.checkpoints, self._cache.restored

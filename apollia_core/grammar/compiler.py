@@ -13,14 +13,12 @@ from collections.abc import Callable, Sequence
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from apollia_core.errors import BackendError
-from apollia_core.grammar.enforceable import check_call, closed, relaxed
+from apollia_core.grammar.enforceable import closed, relaxed
 from apollia_core.grammar.rules import answer_grammar, arguments_grammar, reply_grammar
 from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.prompting.builder import Prompt
 from apollia_core.toolcalls.dialects import Dialect, Syntax
 from apollia_core.types import JsonSchema, Request
-
-__all__ = ["REFUSED_MARKER_LENGTH", "Constraint", "Grammars", "check_call"]
 
 REFUSED_MARKER_LENGTH = 6  # A marker that takes several tokens is stopped early.
 

@@ -1,12 +1,11 @@
-"""Fits a JSON Schema to what llguidance can enforce, and validates the rest afterwards."""
+"""Fits a JSON Schema to what llguidance can enforce."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from apollia_core.schemas.validation import validator_for
-from apollia_core.types import JsonSchema, ToolCall, ToolSpec
+from apollia_core.types import JsonSchema
 
 _SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
 _SCHEMA_HOLDERS = {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
@@ -92,19 +91,3 @@ def relaxed(
         return None, list(optional)
     dropped = needed([], list(optional))
     return without(dropped), dropped
-
-
-def check_call(call: ToolCall, tools: Sequence[ToolSpec]) -> str | None:
-    """Why a parsed call must not run, or None if it may."""
-    from jsonschema.exceptions import best_match  # Slow to import, and plain chat never needs it.
-
-    tool = next((tool for tool in tools if tool.name == call.name), None)
-    if tool is None:
-        return f"there is no tool named {call.name!r}"
-    try:
-        error = best_match(validator_for(tool.input_schema).iter_errors(call.arguments))
-    except Exception as failure:  # jsonschema raises all sorts for a schema that it cannot apply.
-        return f"the schema of {call.name} cannot be checked: {failure}"
-    if error is None:
-        return None
-    return f"the arguments of {call.name} do not fit its schema at {error.json_path}: {error.message[:300]}"

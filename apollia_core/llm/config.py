@@ -7,9 +7,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from apollia_core.backends import Anthropic, Backend, Ollama, OpenAI, Vertex
+from apollia_core.engine.settings import Settings, checked
 from apollia_core.schemas.validation import describe_errors
 
 _TYPES: dict[str, Any] = {kind.provider: kind for kind in (Anthropic, Ollama, OpenAI, Vertex)}
@@ -22,17 +23,11 @@ class _File(BaseModel):
     embedding_model: str | None = None
     default_backend: str | None = None
     fallback: list[str] = []
-    context_length: PositiveInt | None = None
-    cache_tokens: PositiveInt | None = None
-    threads: PositiveInt | None = None
-    gpu_layers: int | None = None
-    prefix_cache_dir: str | None = None
-    dialect: str | None = None
     backends: dict[str, dict[str, Any]] = {}
 
 
 def load_config(path: str | PathLike[str]) -> dict[str, Any]:
-    """Return the file's settings as arguments of `Runtime`. A `ValueError` names the file and the key."""
+    """The file's settings, the engine's under "engine". A `ValueError` names the file and the key."""
     file = Path(path).expanduser()
     try:
         return _settings(tomllib.loads(file.read_text(encoding="utf-8-sig")), file.absolute().parent)
@@ -48,10 +43,11 @@ def load_config(path: str | PathLike[str]) -> dict[str, Any]:
 
 
 def _settings(document: dict[str, Any], folder: Path) -> dict[str, Any]:
-    settings = dict(_File.model_validate(document))
+    engine = checked({key: document.pop(key, None) for key in Settings.__optional_keys__ - {"optimisations"}})
+    settings: dict[str, Any] = dict(_File.model_validate(document), engine=engine)
     settings["backends"] = {name: _backend(name, table) for name, table in settings["backends"].items()}
-    if directory := settings["prefix_cache_dir"]:
-        settings["prefix_cache_dir"] = folder / Path(directory).expanduser()
+    if directory := engine.get("prefix_cache_dir"):
+        engine["prefix_cache_dir"] = folder / Path(directory).expanduser()
     for key in ("model", "embedding_model"):
         reference = settings[key]
         if reference and (

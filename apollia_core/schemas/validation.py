@@ -6,10 +6,11 @@ import functools
 import json
 import math
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 from urllib.parse import urljoin
 
-from apollia_core.types import JsonSchema
+from apollia_core.types import JsonSchema, ToolCall, ToolSpec
 
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator
@@ -87,3 +88,19 @@ def _flat_meta_schema() -> JsonSchema:
 def describe_errors(error: ValidationError) -> str:
     """Name each field and its fault. The values are left out: they may be long, or secret."""
     return "; ".join(f"{'.'.join(map(str, e['loc'])) or 'value'}: {e['msg']}" for e in error.errors())
+
+
+def check_call(call: ToolCall, tools: Sequence[ToolSpec]) -> str | None:
+    """Why a parsed call must not run, or None if it may."""
+    from jsonschema.exceptions import best_match  # Slow to import, and plain chat never needs it.
+
+    tool = next((tool for tool in tools if tool.name == call.name), None)
+    if tool is None:
+        return f"there is no tool named {call.name!r}"
+    try:
+        error = best_match(validator_for(tool.input_schema).iter_errors(call.arguments))
+    except Exception as failure:  # jsonschema raises all sorts for a schema that it cannot apply.
+        return f"the schema of {call.name} cannot be checked: {failure}"
+    if error is None:
+        return None
+    return f"the arguments of {call.name} do not fit its schema at {error.json_path}: {error.message[:300]}"

@@ -84,6 +84,10 @@ cdef class TokenStream:
         """`write` for a producer that must not wait, and paces itself with `notify_when_drained`."""
         return self.push(data, len(data)) == 1
 
+    def read_nowait(self):
+        """The text that is ready, for a reader on the writer's own thread."""
+        return self._take(None) or ""
+
     def notify_when_drained(self, callback):
         """If the buffer is full, return True and have `callback` run when it no longer is."""
         with self._lock:

@@ -224,6 +224,7 @@ _TABLE = (
     ),
 )
 DIALECTS: dict[str, Dialect] = {dialect.name: dialect for dialect in _TABLE}
+FALLBACK = DIALECTS["smollm2"]  # for a model with no known way to call tools
 
 
 def find_dialect(dialect: str | Dialect) -> Dialect:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from apollia_core import Optimisations, Runtime
-from apollia_core.engine import drafting, loading
+from apollia_core.engine import drafting, loading, sizes
 from apollia_core.engine.job import Job
 from apollia_core.engine.scheduler import Scheduler
 from apollia_core.libllama import kernels
@@ -67,7 +67,7 @@ def logits(monkeypatch):
 @pytest.fixture
 def few_states(monkeypatch):
     """As for a model of real size."""
-    monkeypatch.setattr(loading, "STATE_BYTES", 0)
+    monkeypatch.setattr(sizes, "STATE_BYTES", 0)
 
 
 def hold_back_until_queued(monkeypatch, count):

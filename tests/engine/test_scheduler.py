@@ -17,6 +17,7 @@ import pytest
 from apollia_core import Optimisations, Runtime, Stats, TokenStream
 from apollia_core.engine import drafting, loading
 from apollia_core.engine.cache import disk as disk_cache
+from apollia_core.engine.cache import open_cache
 from apollia_core.engine.job import Job
 from apollia_core.engine.scheduler import Scheduler
 from apollia_core.errors import BackendError, ModelLoadError
@@ -84,7 +85,7 @@ def test_a_queue_of_ten_thousand_costs_the_scheduler_time_in_proportion(models, 
             closing(Context(model, 256, 3, 1, threading.Lock(), own_kernels=False)) as context,
         ):
             stats, vocabulary = Stats(), Vocabulary(model)
-            scheduler = Scheduler(context, Optimisations(drafting=False), None, stats, print)
+            scheduler = Scheduler(context, open_cache(context, True), None, stats, print)
             prompts = (array("i", [3] * 20 + [n % 200, n // 200, 3]) for n in range(count))
             jobs = [Job(prompt, 99, vocabulary, None, None, TokenStream()) for prompt in prompts]
             start = time.thread_time()

@@ -12,10 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from apollia_core.errors import BackendError
-from apollia_core.grammar.compiler import Grammars, check_call
+from apollia_core.grammar.compiler import Grammars
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.prompting.builder import Prompt
+from apollia_core.schemas.validation import check_call
 from apollia_core.toolcalls import DIALECTS
 from apollia_core.toolcalls.writing import write_calls
 from apollia_core.types import Request, ToolCall, ToolSpec

@@ -81,7 +81,7 @@ def test_paths_are_relative_to_the_file(tmp_path):
     content = 'model = "models/a.gguf"\nembedding_model = "owner/repo:F16"\nprefix_cache_dir = "cache"'
     (path := tmp_path / "apollia.toml").write_text(content)
     settings = load_config(path)
-    assert (settings["model"], settings["prefix_cache_dir"]) == (
+    assert (settings["model"], settings["engine"]["prefix_cache_dir"]) == (
         tmp_path / "models/a.gguf",
         tmp_path / "cache",
     )

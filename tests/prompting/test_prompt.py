@@ -9,7 +9,8 @@ from apollia_core.libllama.library import api
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.prompting.builder import PromptBuilder
-from apollia_core.prompting.profiles import Aids, aids_for
+from apollia_core.prompting.profiles import PROFILES, Profile
+from apollia_core.prompting.turns import Turn
 from apollia_core.toolcalls.writing import write_calls
 from apollia_core.types import Request, ToolCall, ToolSpec
 from tests.toolcalls import upstream
@@ -86,7 +87,7 @@ def test_content_never_adds_a_marker(name, template, bos_count):
 def test_ordinary_content_gets_the_tokens_that_libllama_gives_the_whole_prompt(name, template, bos_count):
     vocabulary, request = upstream.vocabulary(name), conversation(" Où est  le colis ? 3 < 5\n\n[北京] <")
     prompts = builder(vocabulary, template)
-    text = prompts._chat.render(request.messages, request.tools).encode()
+    text = prompts._chat.render(list(map(Turn.of, request.messages)), request.tools).encode()
     buffer = (api.llama_token * len(text))()
     expected = buffer[
         : api.llama_tokenize(vocabulary._pointer, text, len(text), buffer, len(text), False, True)
@@ -112,8 +113,8 @@ def test_a_model_without_tool_support_gets_a_prompt_that_each_step_extends(model
         second = prompts.build(dataclasses.replace(request, tool_choice=choice))
         assert second.tokens[: len(first.tokens + generated)] == first.tokens + generated
         assert bool(second.dialect.syntaxes) == (choice == "auto")
-    assert text_of(vocabulary, second.tokens).endswith(f"assistant\n{aids_for(model).answer_lead}")
-    assert aids_for(model).answer_lead
+    assert text_of(vocabulary, second.tokens).endswith(f"assistant\n{PROFILES['smollm2'].answer_lead}")
+    assert PROFILES["smollm2"].answer_lead
     later = [{"role": "assistant", "content": "It is noted."}, {"role": "user", "content": "Thanks."}]
     third = prompts.build(dataclasses.replace(request, messages=[*request.messages, *later]))
     answered = second.tokens + vocabulary.tokenize("It is noted.")
@@ -171,14 +172,14 @@ def test_bad_requests_are_refused(model, vocabulary, monkeypatch):
         PromptBuilder(upstream.WithTemplate("{% if %}"), vocabulary, context_length=64)
 
 
-def test_short_parameters_leave_any_schema_that_is_not_plain_whole(model, vocabulary, monkeypatch):
-    monkeypatch.setattr("apollia_core.prompting.builder.aids_for", lambda model: Aids(short_prompt=True))
+def test_short_parameters_leave_any_schema_that_is_not_plain_whole(model, vocabulary):
+    prompts = PromptBuilder(model, vocabulary, 4096, profile=Profile(short_parameters=True))
     properties = {"to": {"type": "string", "description": "Where."}, "via": {"enum": ["air", "sea"]}}
     plain = {"type": "object", "properties": properties | {"count": {"type": "integer"}}, "required": ["to"]}
     linked = {"type": "object", "properties": {"to": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"minimum": 1}}}
     tools = [ToolSpec("send", "", plain), ToolSpec("link", "", linked)]
     request = Request([{"role": "user", "content": "Go."}], tools=tools)
-    text = text_of(vocabulary, PromptBuilder(model, vocabulary, context_length=4096).build(request).tokens)
+    text = text_of(vocabulary, prompts.build(request).tokens)
     send, link = json.loads(text.partition("<tools>")[2].partition("</tools>")[0])
     assert link["parameters"] == linked
     assert send["parameters"] == {
@@ -186,3 +187,14 @@ def test_short_parameters_leave_any_schema_that_is_not_plain_whole(model, vocabu
         "via": {"enum": ["air", "sea"], "optional": True},
         "count": {"type": "int, optional"},
     }
+
+
+def test_a_profile_is_recognised_and_the_user_can_choose_another(model, vocabulary):
+    def text(profile):
+        prompts = PromptBuilder(model, vocabulary, 4096, profile=profile)
+        return text_of(vocabulary, prompts.build(conversation("Costs $name.")).tokens)
+
+    assert text(None) == text("smollm2") != text("default")
+    assert "<note>Costs $name.</note>" in text(Profile(result="<$name>$text</$name>"))
+    with pytest.raises(ValueError, match=r"unknown profile 'other'.*smollm2"):
+        text("other")

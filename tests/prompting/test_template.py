@@ -3,9 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from apollia_core.prompting.chat_format import recognise
+from apollia_core.prompting.recognition import recognise
 from apollia_core.prompting.template import ChatTemplate, ChatTemplateError
-from apollia_core.types import ToolSpec
+from apollia_core.prompting.turns import Turn
+from apollia_core.types import ToolCall, ToolSpec
 from tests.toolcalls import upstream
 from tests.toolcalls.replies import parse
 
@@ -16,17 +17,13 @@ PROPERTIES = {key: {"type": kind, "description": "Some value."} for key, kind in
 TOOLS = [
     ToolSpec("water_bed", "Water a bed.", {"type": "object", "properties": PROPERTIES, "required": ["at"]})
 ]
-START = [{"role": "system", "content": "You garden."}, {"role": "user", "content": "Go on."}]
+START = [Turn("system", "You garden."), Turn("user", "Go on.")]
 
 
 def step(*ids, reasoning=""):
-    function = {"name": "water_bed", "arguments": ARGUMENTS}
-    calls = [{"id": id_, "type": "function", "function": function} for id_ in ids]
-    results = [
-        {"role": "tool", "tool_call_id": i, "name": "water_bed", "content": f"Result {i}."} for i in ids
-    ]
-    turn = {"role": "assistant", "content": "", "tool_calls": calls}
-    return [turn | ({"reasoning": reasoning} if reasoning else {}), *results]
+    calls = tuple(ToolCall(id_, "water_bed", ARGUMENTS) for id_ in ids)
+    results = [Turn("tool", f"Result {id_}.", call_id=id_, name="water_bed") for id_ in ids]
+    return [Turn("assistant", calls=calls, reasoning=reasoning), *results]
 
 
 def format_of(name):

@@ -16,6 +16,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from apollia_core.engine.cache.disk import DiskCache
 from apollia_core.engine.cache.interface import KvCache, Node, Sequence
 from apollia_core.engine.matching import common_length
 from apollia_core.libllama.context import Context
@@ -56,17 +57,14 @@ class Checkpoints(KvCache):
     llama.cpp batches the sequences of a Mamba model only while their ids are consecutive.
     """
 
-    def __init__(self, context: Context, *, sharing: bool) -> None:
-        super().__init__(context, sharing=sharing)
+    def __init__(self, context: Context, *, sharing: bool, disk: DiskCache | None = None) -> None:
+        super().__init__(context, sharing=sharing, disk=disk)
         self._checkpoints: dict[Sequence, Checkpoint] = {}
         self._plans: dict[Sequence, Plan] = {}
         self._owners: list[Sequence | None] = [None] * context.sequences  # by id
         self._backup: tuple[int, int] | None = None  # id, length
         self._last_dropped = 0
-
-    @property
-    def count(self) -> int:
-        return len(self._checkpoints)
+        self.wants_anchors = sharing
 
     def match(self, tokens: array[int]) -> int:
         return max((sequence.length for sequence in self._along(tokens)), default=0)
@@ -83,11 +81,12 @@ class Checkpoints(KvCache):
         return sequence
 
     def plan(self, sequence: Sequence, prompt_length: int, anchors: Iterable[int]) -> None:
-        """Choose where a new sequence stops in its prompt. An anchor at the settled end marks a turn."""
+        """Choose where a new sequence stops in its prompt. An anchor at its end marks a turn."""
         if not self.sharing:
             return
         tokens, end = self._plans[sequence].tokens, prompt_length - UNSETTLED_TOKENS
-        places = {end: Place.STEP} | {at: Place.TURN if at == end else Place.BRANCH for at in anchors}
+        places = {end: Place.STEP}
+        places.update((end, Place.TURN) if at == prompt_length else (at, Place.BRANCH) for at in anchors)
         for known in self._along(tokens):  # One that was read from disk has lost its place.
             checkpoint = self._checkpoints[known]
             checkpoint.place = max(checkpoint.place, places.get(known.length, Place.REPLY))
@@ -128,8 +127,9 @@ class Checkpoints(KvCache):
 
     def back_up(self, sequence: Sequence) -> None:
         """Let the `rewind` after the next pass return to the present state. One sequence at a time."""
-        self._backup = self._free_id(), sequence.length
-        self._context.share(sequence.id, self._backup[0])
+        if self._context.is_recurrent:
+            self._backup = self._free_id(), sequence.length
+            self._context.share(sequence.id, self._backup[0])
 
     def rewind(self, sequence: Sequence, length: int) -> None:
         if self._backup and length < sequence.length:
@@ -142,13 +142,13 @@ class Checkpoints(KvCache):
     def release(self, sequence: Sequence) -> None:
         super().release(sequence)
         self._owners[sequence.id] = None
-        self._checkpoints.pop(sequence, None)
+        self.checkpoints -= self._checkpoints.pop(sequence, None) is not None
         if self._plans.pop(sequence, None):
             self._drop_backup()
             if last := self._owners[len(self._active)]:
                 self._move(last, sequence.id)
 
-    def worth_storing(self, sequence: Sequence, tokens: array[int]) -> Iterable[Sequence]:
+    def _worth_storing(self, sequence: Sequence, tokens: array[int]) -> Iterable[Sequence]:
         return [known for known in self._along(tokens) if self._checkpoints[known].place >= Place.TURN]
 
     def _reused_cells(self, tokens: array[int]) -> dict[Node, int]:
@@ -185,6 +185,7 @@ class Checkpoints(KvCache):
         if not along or along[-1].length < sequence.length:
             along.append(taken := self._copy(sequence, self._free_id()))
             self._checkpoints[taken], self._idle[taken] = Checkpoint(tokens, place), None
+            self.checkpoints += 1
         self._refresh(along)
         return taken
 

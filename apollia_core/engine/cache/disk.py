@@ -19,7 +19,6 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from apollia_core.engine.cache.interface import KvCache, Sequence
 from apollia_core.engine.matching import common_length
 from apollia_core.libllama.context import Context, State
 
@@ -53,36 +52,25 @@ class DiskCache:
                 if magic == _MAGIC and count <= context.capacity:
                     self._entries[path] = array("i", file.read(4 * count))
 
-    def restore(self, tokens: array[int], cached: int, cache: KvCache) -> int:
-        """Bring the start of `tokens` into memory if a file has more of it. Returns the tokens gained."""
+    def read(self, tokens: array[int], cached: int, room: int) -> tuple[array[int], int, State] | None:
+        """A file worth loading: its tokens, how many of them `tokens` starts with, and their state."""
         length, path = self._best(tokens)
-        if path is None or length < cached + WORTH_RESTORING:
-            return 0
-        stored, nothing = self._entries[path], array("i")
-        if cache.available(nothing) < len(stored):
-            return 0
-        state = self._read(path, stored)
-        if state is None:
+        if path is None or length < cached + WORTH_RESTORING or room < len(stored := self._entries[path]):
+            return None
+        if (state := self._read(path, stored)) is None:
             del self._entries[path]
-            return 0
-        sequence = cache.acquire(nothing)
-        if not (cache.make_room(len(stored)) and self._context.load_state(sequence.id, state)):
-            cache.release(sequence)
-            return 0
-        cache.grow(sequence, len(stored))
-        cache.rewind(sequence, length)
-        cache.retire(sequence, stored)
-        return length - cached
+            return None
+        return stored, length, state
 
-    def save(self, tokens: array[int], sequence: Sequence) -> None:
+    def save(self, tokens: array[int], sequence: int) -> None:
         """Store the sequence, which holds exactly `tokens`, if enough of it is new."""
         self._writes = [write for write in self._writes if not write.done()]
         # Asking for a share of new tokens keeps a growing conversation's writes linear in its length.
         is_new = len(tokens) - self._best(tokens)[0] >= max(WORTH_SAVING, len(tokens) // 4)
-        if is_new and len(self._writes) < 2 and self._context.state_size(sequence.id) < SIZE_LIMIT:
+        if is_new and len(self._writes) < 2 and self._context.state_size(sequence) < SIZE_LIMIT:
             name = f"{self._prefix}-{xxhash.xxh3_64_hexdigest(tokens.tobytes())}{_SUFFIX}"
             self._entries[self._folder / name] = tokens
-            state = self._context.save_state(sequence.id)
+            state = self._context.save_state(sequence)
             with suppress(RuntimeError):  # The interpreter is exiting.
                 self._writes.append(self._writer.submit(self._write, self._folder / name, tokens, state))
 

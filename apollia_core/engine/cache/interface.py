@@ -1,4 +1,4 @@
-"""What the two ways of sharing llama.cpp's cache have in common: who holds which cells.
+"""All that the scheduler knows of the KV cache, and what its two kinds share: who holds which cells.
 
 A sequence is one of llama.cpp's sequence ids. It holds the cells of a path of nodes from the root, and
 then a tail of its own. Every holder of a node holds the same physical cells, so `used` is exact.
@@ -12,6 +12,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from apollia_core.engine.cache.disk import DiskCache
 from apollia_core.libllama.context import Context
 
 
@@ -45,9 +46,12 @@ class KvCache(ABC):
     those start with all that it holds.
     """
 
-    def __init__(self, context: Context, *, sharing: bool) -> None:
+    wants_anchors = False  # whether `plan` reads them
+
+    def __init__(self, context: Context, *, sharing: bool, disk: DiskCache | None = None) -> None:
         self.sharing = sharing
-        self.used = 0
+        self.used = self.restored = self.checkpoints = 0
+        self._disk = disk
         self._context = context
         self._root = Node(array("i"), None)
         self._active: set[Sequence] = set()
@@ -74,7 +78,7 @@ class KvCache(ABC):
         """Keep a sequence that is no longer in use for as long as there is room."""
 
     @abstractmethod
-    def worth_storing(self, sequence: Sequence, tokens: array[int]) -> Iterable[Sequence]:
+    def _worth_storing(self, sequence: Sequence, tokens: array[int]) -> Iterable[Sequence]:
         """The sequences along a finished request that another process could start from."""
 
     @abstractmethod
@@ -82,6 +86,38 @@ class KvCache(ABC):
 
     @abstractmethod
     def _next_to_evict(self) -> Sequence | None: ...
+
+    def plan(self, sequence: Sequence, prompt_length: int, anchors: Iterable[int]) -> None:  # noqa: B027
+        """Hear where later requests are likely to leave a new sequence's prompt."""
+
+    def trail(self, sequence: Sequence, tokens: array[int]) -> None:  # noqa: B027
+        """Hear that a pass has added to a reply."""
+
+    def back_up(self, sequence: Sequence) -> None:  # noqa: B027
+        """Get ready for a `rewind` after the next pass."""
+
+    def restore(self, tokens: array[int]) -> None:
+        """Load the start of `tokens` from disk, if it has more of them than memory."""
+        cached, nothing = self.match(tokens), array("i")
+        if self._disk and (found := self._disk.read(tokens, cached, self.available(nothing))):
+            stored, length, state = found
+            sequence = self.acquire(nothing)
+            if not (self.make_room(len(stored)) and self._context.load_state(sequence.id, state)):
+                return self.release(sequence)
+            self.grow(sequence, len(stored))
+            self.rewind(sequence, length)
+            self.retire(sequence, stored)
+            self.restored += length - cached
+
+    def store(self, sequence: Sequence, tokens: array[int]) -> None:
+        """Keep a finished request for other processes."""
+        if self._disk:
+            for part in self._worth_storing(sequence, tokens):
+                self._disk.save(tokens[: part.length], part.id)
+
+    def close(self) -> None:
+        if self._disk:
+            self._disk.close()
 
     def available(self, tokens: array[int]) -> int:
         """The cells that eviction could offer while the reusable start of `tokens` stays."""

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
+from apollia_core.engine.cache.disk import DiskCache
 from apollia_core.engine.cache.interface import KvCache, Node, Sequence
 from apollia_core.engine.matching import common_length
 from apollia_core.libllama.context import Context
@@ -14,8 +15,8 @@ from apollia_core.libllama.context import Context
 class PrefixTree(KvCache):
     """Equal starts are stored once. A finished request's sequence stays as an idle holder of its path."""
 
-    def __init__(self, context: Context, *, sharing: bool) -> None:
-        super().__init__(context, sharing=sharing)
+    def __init__(self, context: Context, *, sharing: bool, disk: DiskCache | None = None) -> None:
+        super().__init__(context, sharing=sharing, disk=disk)
         self._free_ids = list(reversed(range(context.sequences)))
 
     def match(self, tokens: array[int]) -> int:
@@ -65,7 +66,7 @@ class PrefixTree(KvCache):
         super().release(sequence)
         self._free_ids.append(sequence.id)
 
-    def worth_storing(self, sequence: Sequence, tokens: array[int]) -> Iterable[Sequence]:
+    def _worth_storing(self, sequence: Sequence, tokens: array[int]) -> Iterable[Sequence]:
         return [sequence]
 
     def _reused_cells(self, tokens: array[int]) -> dict[Node, int]:
