@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from apollia_core.libllama.library import address_of
 
-F32, F16, I32 = 0, 1, 26
-Q8_0, Q4_K, Q5_K, Q6_K = 8, 12, 13, 14
-_TYPES = {"float32": F32, "float16": F16, "int32": I32}
+_TYPES = {"float32": Type.F32, "float16": Type.F16, "int32": Type.I32}
 
 
 class _InitParams(ctypes.Structure):

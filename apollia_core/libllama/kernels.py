@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
 from apollia_core.libllama import ggml
 from apollia_core.libllama.graph_hook import GraphHook
 from apollia_core.libllama.library import address_of, api, logger, start
 from apollia_core.libllama.model import Model
 
-_REPACKED = {2, 10, 12, 20, 39}  # on x86-64: Q4_0, Q2_K, Q4_K, IQ4_NL and MXFP4
+_REPACKED = {Type.Q4_0, Type.Q2_K, Type.Q4_K, Type.IQ4_NL, Type.MXFP4}  # on x86-64
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,8 @@ def replaces_repacking(path: Path) -> bool:
     if _mismatch() or not new_hook(threads=1).multiplies or ggml.function("cpu_has_amx_int8")():
         return False
     tensors = ggml.tensor_types(path)
-    left_to_llama_cpp = {kind for name, kind in tensors.items() if "_exps" in name or kind != ggml.Q4_K}
-    return ggml.Q4_K in tensors.values() and not left_to_llama_cpp & _REPACKED
+    left_to_llama_cpp = {kind for name, kind in tensors.items() if "_exps" in name or kind != Type.Q4_K}
+    return Type.Q4_K in tensors.values() and not left_to_llama_cpp & _REPACKED
 
 
 @functools.cache
@@ -77,7 +78,7 @@ def _mismatch() -> str | None:
 def _layout_matches(graph: ggml.Graph, hook: GraphHook) -> bool:
     source = graph.tensor(np.zeros(1, np.float32))
     sources = (ctypes.c_void_p * 1)(source)
-    node = graph.node("custom_4d", ggml.F16, 2, 3, 4, 5, sources, 1, hook.callback, 7, hook.user_data)
+    node = graph.node("custom_4d", Type.F16, 2, 3, 4, 5, sources, 1, hook.callback, 7, hook.user_data)
     return hook.matches_layout(node, source, ggml.function("get_data")(node), ggml.function("get_name")(node))
 
 
@@ -93,7 +94,7 @@ def _sample_nodes(graph: ggml.Graph) -> list[int]:
         graph.node("flash_attn_ext_rows", *attention, 0.25, 0.0, 0.0),
         *(
             graph.node("mul_mat", graph.quantised(wave(np.float32, 16, 256), kind), inputs)
-            for kind in (ggml.Q8_0, ggml.Q4_K, ggml.Q5_K, ggml.Q6_K)
+            for kind in (Type.Q8_0, Type.Q4_K, Type.Q5_K, Type.Q6_K)
             for inputs in (graph.tensor(wave(np.float32, columns, 256)) for columns in (1, 7))
         ),
     ]

@@ -124,7 +124,9 @@ def test_matmul_takes_a_plane_for_each_sequence(sequences, tokens):
     rng = np.random.default_rng(0)
     weights, inputs = (rng.normal(size=s).astype(np.float32) for s in [(32, 64), (sequences, tokens, 64)])
     with ggml.Graph() as graph:
-        node = graph.node("mul_mat", graph.quantised(weights, ggml.Q8_0), graph.tensor(inputs))
+        node = graph.node(
+            "mul_mat", graph.quantised(weights, gguf.GGMLQuantizationType.Q8_0), graph.tensor(inputs)
+        )
         ours, _, adopted = both_results(graph, node, 2)
     assert adopted == 1
     np.testing.assert_allclose(ours, (inputs @ weights.T).ravel(), atol=0.3)
@@ -134,7 +136,6 @@ def test_matmul_takes_a_plane_for_each_sequence(sequences, tokens):
     ("broken", "value", "reason"),
     [
         ("op_numbers", lambda: {"FLASH_ATTN_EXT": -1, "MUL_MAT": -1, "CUSTOM": 1}, "layout"),
-        ("F16", 0, "layout"),
     ],
 )
 def test_a_mismatch_at_load_keeps_llama_cpps_kernels(chat_model, monkeypatch, broken, value, reason):
