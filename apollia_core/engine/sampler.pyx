@@ -3,8 +3,8 @@
 # distutils: extra_compile_args = -O3
 """Draws tokens without sorting the vocabulary.
 
-Top-k, top-p and min-p each come down to a least weight, found by a heap or by partitioning the few
-candidates. Tokens that tie at that weight all stay.
+Top-k reads the logits once, for the maximum of each block, and then searches only the best blocks.
+Top-p and min-p each come down to a least weight among the tokens left. Tokens that tie at a limit all stay.
 """
 
 import random
@@ -12,6 +12,7 @@ import random
 from apollia_core.errors import BackendError
 
 cimport cython
+from libc.float cimport FLT_MAX
 from libc.math cimport INFINITY, isfinite
 from libc.stdint cimport uint8_t, uint64_t, uintptr_t
 from libc.stdlib cimport free, malloc
@@ -19,20 +20,25 @@ from libc.stdlib cimport free, malloc
 from apollia_core.libllama.simd cimport APOLLIA_SUM_BLOCK, apollia_kernels, choose_kernels
 
 
-cdef float kth_largest(const float *weights, int count, int k, float *heap) noexcept nogil:
+cdef enum:
+    SEARCH_BLOCK = 128  # logits
+
+
+cdef float kth_largest(const float *values, int count, int k, float *heap) noexcept nogil:
+    """Minus infinity if there are fewer than `k`."""
     cdef int i, at, child
     for i in range(k):
-        heap[i] = 0
+        heap[i] = -INFINITY
     for i in range(count):
-        if weights[i] > heap[0]:
+        if values[i] > heap[0]:
             at, child = 0, 1
             while child < k:
                 child += child + 1 < k and heap[child + 1] < heap[child]
-                if heap[child] >= weights[i]:
+                if heap[child] >= values[i]:
                     break
                 heap[at] = heap[child]
                 at, child = child, 2 * child + 1
-            heap[at] = weights[i]
+            heap[at] = values[i]
     return heap[0]
 
 
@@ -65,51 +71,105 @@ cdef float nucleus_edge(float *weights, int count, double mass) noexcept nogil:
     return pivot
 
 
+cdef void apply_mask(float *logits, int size, const uint8_t *mask) noexcept nogil:
+    """A grammar allows nearly every token or nearly none, so most bytes of a mask are settled at once."""
+    cdef int byte, token, bit
+    for byte in range((size + 7) // 8):
+        if mask[byte] == 0 and byte < size // 8:
+            for bit in range(8):
+                logits[8 * byte + bit] = -INFINITY
+        elif mask[byte] != 0xFF:
+            for token in range(8 * byte, min(8 * byte + 8, size)):
+                logits[token] = logits[token] if mask[byte] >> (token & 7) & 1 else -INFINITY
+
+
 @cython.final
 cdef class Workspace:
     """Scratch memory for one vocabulary, shared by the samplers of one thread."""
 
     cdef const apollia_kernels *kernels
     cdef int size, blocks
+    cdef int count  # of the tokens that are weighed
     cdef float *weights
     cdef float *candidates
+    cdef float *scratch
+    cdef float *peaks  # the largest logit of each block
     cdef float *sums
+    cdef int *tokens  # those that top-k has kept, in the vocabulary's order
 
     def __cinit__(self, int size, *, bint portable=False):
         self.kernels = choose_kernels(portable)
-        self.size, self.blocks = size, (size + APOLLIA_SUM_BLOCK - 1) // APOLLIA_SUM_BLOCK
-        self.weights = <float *>malloc((2 * size + self.blocks) * sizeof(float))
+        self.size, self.blocks = size, (size + SEARCH_BLOCK - 1) // SEARCH_BLOCK
+        self.weights = <float *>malloc((4 * size + self.blocks + size // APOLLIA_SUM_BLOCK + 1) * 4)
         if self.weights == NULL:
             raise MemoryError
-        self.candidates, self.sums = self.weights + size, self.weights + 2 * size
+        self.candidates, self.scratch = self.weights + size, self.weights + 2 * size
+        self.tokens, self.peaks = <int *>(self.weights + 3 * size), self.weights + 4 * size
+        self.sums = self.peaks + self.blocks
 
     def __dealloc__(self):
         free(self.weights)
 
+    cdef float find_peaks(self, const float *logits) noexcept nogil:
+        """Returns the highest."""
+        cdef int block, start
+        for block in range(self.blocks):
+            start = block * SEARCH_BLOCK
+            self.peaks[block] = self.kernels.maximum(logits + start, min(SEARCH_BLOCK, self.size - start))
+        return self.kernels.maximum(self.peaks, self.blocks)
+
+    cdef int first_at(self, const float *logits, float top) noexcept nogil:
+        cdef int token = 0
+        while self.peaks[token // SEARCH_BLOCK] != top:
+            token += SEARCH_BLOCK
+        while logits[token] != top:
+            token += 1
+        return token
+
+    cdef void keep_best(self, const float *logits, int k) noexcept nogil:
+        """Put the best `k` in `tokens`, and their logits in `candidates`."""
+        cdef int block, token, i, found = 0
+        # Each of the best k blocks holds a token that reaches this, so no token below it is needed.
+        cdef float least = max(kth_largest(self.peaks, self.blocks, k, self.scratch), -FLT_MAX)
+        for block in range(self.blocks):
+            if self.peaks[block] >= least:
+                for token in range(block * SEARCH_BLOCK, min((block + 1) * SEARCH_BLOCK, self.size)):
+                    if logits[token] >= least:
+                        self.tokens[found], self.candidates[found] = token, logits[token]
+                        found += 1
+        least, self.count = kth_largest(self.candidates, found, k, self.scratch), 0
+        for i in range(found):
+            if self.candidates[i] >= least:
+                self.tokens[self.count], self.candidates[self.count] = self.tokens[i], self.candidates[i]
+                self.count += 1
+
     cdef double total(self, float least) noexcept nogil:
         cdef double total = 0
         cdef int i
-        self.kernels.block_sums(self.weights, self.size, least, self.sums)
-        for i in range(self.blocks):
+        self.kernels.block_sums(self.weights, self.count, least, self.sums)
+        for i in range(self.sum_count()):
             total += self.sums[i]
         return total
 
+    cdef int sum_count(self) noexcept nogil:
+        return (self.count + APOLLIA_SUM_BLOCK - 1) // APOLLIA_SUM_BLOCK
+
     cdef int pick(self, float least, double fraction) noexcept nogil:
         cdef double rest = self.total(least) * fraction
-        cdef int i, block = 0, token = -1
-        for i in range(self.blocks):
+        cdef int i, block = 0, place = -1
+        for i in range(self.sum_count()):
             if self.sums[i] > 0:
                 block = i
                 if rest < self.sums[i]:
                     break
                 rest -= self.sums[i]
-        for i in range(block * APOLLIA_SUM_BLOCK, min((block + 1) * APOLLIA_SUM_BLOCK, self.size)):
+        for i in range(block * APOLLIA_SUM_BLOCK, min((block + 1) * APOLLIA_SUM_BLOCK, self.count)):
             if self.weights[i] >= least and self.weights[i] > 0:
-                token = i
+                place = i
                 rest -= self.weights[i]
                 if rest < 0:
                     break
-        return token
+        return place
 
 
 @cython.final
@@ -161,37 +221,39 @@ cdef class Sampler:
         if mask is not None:
             if mask.shape[0] * 8 < self.workspace.size:
                 raise ValueError(f"a mask of {mask.shape[0]} bytes cannot cover {self.workspace.size} tokens")
-            for token in range(self.workspace.size):
-                row[token] = row[token] if mask[token >> 3] >> (token & 7) & 1 else -INFINITY
+            apply_mask(row, self.workspace.size, &mask[0])
         token = self._draw(row)
         if token < 0:
             raise BackendError("the model gave no allowed token a finite score")
         return token
 
     cdef int _draw(self, const float *logits) noexcept nogil:
-        cdef int size = self.workspace.size, token = 0
-        cdef float top = self.workspace.kernels.maximum(logits, size)
+        cdef float top = self.workspace.find_peaks(logits)
+        cdef int place
         if not isfinite(top):
             return -1
         if self.temperature < 1e-5 or self.top_k == 1 or self.top_p <= 0:
-            while logits[token] != top:
-                token += 1
-            return token
-        self.workspace.kernels.exponentials(logits, size, top, 1 / self.temperature, self.workspace.weights)
-        return self.workspace.pick(self._least_weight(), self._uniform())
+            return self.workspace.first_at(logits, top)
+        self.workspace.count = self.workspace.size
+        if self.top_k:
+            self.workspace.keep_best(logits, self.top_k)
+            logits = self.workspace.candidates
+        self.workspace.kernels.exponentials(
+            logits, self.workspace.count, top, 1 / self.temperature, self.workspace.weights
+        )
+        place = self.workspace.pick(self._least_weight(), self._uniform())
+        return self.workspace.tokens[place] if self.top_k and place >= 0 else place
 
     cdef float _least_weight(self) noexcept nogil:
         cdef float *weights = self.workspace.weights
-        cdef float *candidates = self.workspace.candidates
-        cdef int size = self.workspace.size, count = 0, i
+        cdef float *candidates = self.workspace.scratch
+        cdef int size = self.workspace.count, count = 0, i
         cdef float least = 0
         cdef double total
-        if self.top_k:
-            least = kth_largest(weights, size, self.top_k, candidates)
         if self.top_p < 1:
-            total = self.workspace.total(least)
+            total = self.workspace.total(0)
             # All lighter tokens together could not fill the part that is left out.
-            least = max(least, <float>((1 - self.top_p) * total / size))
+            least = <float>((1 - self.top_p) * total / size)
             for i in range(size):
                 candidates[count] = weights[i]
                 count += weights[i] >= least

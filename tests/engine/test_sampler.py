@@ -40,6 +40,32 @@ def test_draws_follow_the_distribution_that_sorting_gives(settings, portable):
     assert (np.abs(counts - expected) < 5 * np.sqrt(expected) + 2).all()
 
 
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("top_k", [2, 40, 100])
+@pytest.mark.parametrize("layout", ["scattered", "rising", "falling", "tied", "few allowed"])
+def test_top_k_keeps_the_best_of_a_large_vocabulary_wherever_they_lie(layout, top_k, portable):
+    size, rng = 10_007, np.random.default_rng(2)
+    logits = rng.normal(size=size).astype(np.float32)
+    if layout in ("rising", "falling"):
+        logits = np.sort(logits)[:: 1 if layout == "rising" else -1].copy()
+    elif layout == "tied":
+        logits = (logits * 4).round()
+    elif layout == "few allowed":
+        logits[rng.permutation(size)[30:]] = -np.inf
+    best = np.flatnonzero((logits >= np.sort(logits)[-top_k]) & np.isfinite(logits))
+    logits[rng.choice(np.setdiff1d(np.arange(size), best), 200)] = np.nan
+    sampler = Sampler(Workspace(size, portable=portable), Sampling(temperature=1e3, top_k=top_k, seed=0))
+    assert {sampler.draw(logits.ctypes.data) for _ in range(15 * len(best))} == set(best)
+
+
+@pytest.mark.parametrize("share", [0.01, 0.5, 0.99])
+def test_a_mask_bans_exactly_its_clear_bits(share):
+    logits, allowed = np.ones(SIZE + 5, np.float32), np.random.default_rng(0).random(SIZE) < share
+    mask = np.packbits(allowed, bitorder="little").tobytes()
+    Sampler(Workspace(SIZE), Sampling(0)).draw(logits.ctypes.data, mask)
+    assert np.isfinite(logits).tolist() == [*allowed, *[True] * 5]
+
+
 def test_a_seed_repeats_and_another_differs():
     logits, workspace = np.zeros(SIZE, np.float32), Workspace(SIZE)
 
