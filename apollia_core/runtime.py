@@ -104,7 +104,7 @@ class Runtime:
         meter = BudgetMeter(budget)
         declared = Secrets(secrets)
         ctx = Ctx(
-            llm=LlmProxy(self._router, meter, Caller(declared.get, declared.redact)),
+            llm=LlmProxy(self._router, meter, Caller(declared.lookup, declared.redact)),
             memory=store,
             tools=tools,
             budget=meter,

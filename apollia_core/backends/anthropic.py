@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from pydantic import StrictBool
 
-from apollia_core.backends.decoder import Decoder
+from apollia_core.backends.decoder import Decoder, known_reason
 from apollia_core.backends.failures import from_event
 from apollia_core.backends.options import RemoteOptions, checked
 from apollia_core.backends.pricing import Tokens
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from httpx2 import AsyncClient, Response
 
 _STOP_REASONS: dict[str, StopReason] = {
+    "end_turn": "end_turn",
+    "tool_use": "end_turn",
     "max_tokens": "max_tokens",
     "model_context_window_exceeded": "max_tokens",
     "pause_turn": "max_tokens",
@@ -78,7 +80,7 @@ class Anthropic(Remote):
             output_config=None if request.schema is None else _output_config(request.schema),
         )
         messages: Any = turns
-        call = _sdk(client, self.base_url, key).messages.with_streaming_response.create(
+        call = _sdk(client, self.base_url, key, self._at_provider).messages.with_streaming_response.create(
             model=self.model,
             max_tokens=max_tokens,
             messages=messages,
@@ -129,16 +131,19 @@ class Anthropic(Remote):
 
 
 @functools.lru_cache(maxsize=32)
-def _sdk(client: AsyncClient, base_url: str, key: str | None) -> AsyncAnthropic:
+def _sdk(client: AsyncClient, base_url: str, key: str | None, at_provider: bool) -> AsyncAnthropic:
     from anthropic import AsyncAnthropic
 
-    return AsyncAnthropic(
+    sdk = AsyncAnthropic(
         api_key=key or "none",
         base_url=base_url.removesuffix("/v1"),
         http_client=client,
         timeout=client.timeout,
         max_retries=0,
     )
+    if not at_provider:  # The SDK fills these from the environment, and has no switch for that.
+        sdk._custom_headers = {}
+    return sdk
 
 
 def _text(content: str) -> list[Json]:
@@ -217,7 +222,8 @@ class _MessagesDecoder(Decoder):
                 self._usage = chunk["message"].get("usage") or {}
             case "message_delta":
                 self._usage |= present(**chunk.get("usage", {}))  # The counts are cumulative.
-                self._reason = _STOP_REASONS.get(chunk["delta"].get("stop_reason"), "end_turn")
+                if reason := chunk["delta"].get("stop_reason"):
+                    self._reason = known_reason(reason, _STOP_REASONS)
             case "message_stop":
                 self.stop_reason = self._reason
             case "error":

@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import secrets
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 from apollia_core.backends.pricing import Tokens
 from apollia_core.backends.wire import Json, wire_name
+from apollia_core.errors import BackendError
 from apollia_core.schemas.validation import MAX_ARGUMENT_DEPTH, check_nesting
 from apollia_core.types import (
     MalformedCall,
@@ -18,6 +20,13 @@ from apollia_core.types import (
     TextDelta,
     ToolCall,
 )
+
+
+def known_reason(reason: str, reasons: Mapping[str, StopReason]) -> StopReason:
+    """A reply that ended for any other reason is not known to be whole, so it fails."""
+    if reason not in reasons:
+        raise BackendError(f"the reply ended with {reason!r}, and cannot be used")
+    return reasons[reason]
 
 
 class Decoder(ABC):

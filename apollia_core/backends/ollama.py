@@ -38,6 +38,7 @@ class Ollama(Remote):
     provider = "ollama"
     _modules = ()
     _default_url = "http://127.0.0.1:11434"
+    _own_hosts = r"ollama\.com"
     _image_types = ("image/png", "image/jpeg", "image/webp")
 
     def __init__(self, model: str, **options: Unpack[RemoteOptions]) -> None:

@@ -44,11 +44,12 @@ class OpenAI(Remote):
     provider = _price_table = "openai"
     _modules = ("openai.resources.chat", "openai.resources.responses", "genai_prices")
     _default_url = "https://api.openai.com/v1"
+    _own_hosts = r"([\w-]+\.)?api\.openai\.com"
     _needs_key = True
 
     def __init__(self, model: str, **options: Unpack[OpenAIOptions]) -> None:
         super().__init__(model, checked(OpenAIOptions, options))
-        own_host = f".{urlsplit(self.base_url).hostname}".endswith(".api.openai.com")
+        own_host = re.fullmatch(self._own_hosts, urlsplit(self.base_url).hostname or "") is not None
         self.api = options.get("api", "responses" if own_host else "chat")
         self._own_model = own_host or _OWN_MODEL.match(self.model) is not None
         self._reasons = self._own_model and not _PLAIN_MODEL.match(self.model)
@@ -59,7 +60,7 @@ class OpenAI(Remote):
     def _send(
         self, client: AsyncClient, key: str | None, request: Request
     ) -> tuple[AbstractAsyncContextManager[Response], Decoder]:
-        sdk = _sdk(client, self.base_url, key)
+        sdk = _sdk(client, self.base_url, key, self._at_provider)
         sampling = request.sampling
         body: Json = {"model": self.model, "stream": True}
         if not self._reasons:
@@ -87,7 +88,7 @@ class OpenAI(Remote):
     async def _embed(
         self, client: AsyncClient, key: str | None, texts: Sequence[str]
     ) -> tuple[list[list[float]], int]:
-        reply = await _sdk(client, self.base_url, key).embeddings.create(
+        reply = await _sdk(client, self.base_url, key, self._at_provider).embeddings.create(
             model=self.embedding_model, input=list(texts)
         )
         rows = sorted(reply.data, key=lambda row: row.index)
@@ -95,12 +96,16 @@ class OpenAI(Remote):
 
 
 @functools.lru_cache(maxsize=32)
-def _sdk(client: AsyncClient, base_url: str, key: str | None) -> AsyncOpenAI:
+def _sdk(client: AsyncClient, base_url: str, key: str | None, at_provider: bool) -> AsyncOpenAI:
     from openai import AsyncOpenAI
 
-    return AsyncOpenAI(
+    sdk = AsyncOpenAI(
         api_key=key or "none", base_url=base_url, http_client=client, timeout=client.timeout, max_retries=0
     )
+    if not at_provider:  # The SDK fills these from the environment, and has no switch for that.
+        sdk.admin_api_key = sdk.organization = sdk.project = None
+        sdk._custom_headers = {}
+    return sdk
 
 
 def _output_format(schema: JsonSchema) -> Json:

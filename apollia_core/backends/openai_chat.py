@@ -6,13 +6,20 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from apollia_core.backends.decoder import Decoder
+from apollia_core.backends.decoder import Decoder, known_reason
 from apollia_core.backends.failures import from_event
 from apollia_core.backends.pricing import Tokens
 from apollia_core.backends.wire import Json, chosen_tool, function, image_url, present, result_text, wire_name
 from apollia_core.types import Message, Request, StopReason
 
-_STOP_REASONS: dict[str, StopReason] = {"length": "max_tokens", "content_filter": "refusal"}
+_STOP_REASONS: dict[str, StopReason] = {
+    **dict.fromkeys(
+        ["stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence"], "end_turn"
+    ),
+    "length": "max_tokens",
+    "model_length": "max_tokens",
+    "content_filter": "refusal",
+}
 _MAX_ID_LENGTH = 40
 
 
@@ -102,7 +109,7 @@ class ChatDecoder(Decoder):
         for choice in chunk.get("choices") or ():
             self._delta(choice.get("delta") or {})
             if reason := choice.get("finish_reason"):
-                self.stop_reason = "refusal" if self._refused else _STOP_REASONS.get(reason, "end_turn")
+                self.stop_reason = "refusal" if self._refused else known_reason(reason.lower(), _STOP_REASONS)
 
     def _delta(self, delta: Json) -> None:
         name = "reasoning_content" if delta.get("reasoning_content") else "reasoning"

@@ -44,6 +44,7 @@ class Remote(ABC):
     provider: ClassVar[str]  # also the name of the extra, and the prefix of the key's name
     _modules: ClassVar[tuple[str, ...]]
     _default_url: str
+    _own_hosts: ClassVar[str] = ""  # a pattern for the provider's hosts besides that of `_default_url`
     _needs_key: ClassVar[bool] = False  # at `_default_url`; a server of the user's own may need none
     _price_table: ClassVar[str]
     _image_types: ClassVar[tuple[str, ...]] = ("image/png", "image/jpeg", "image/gif", "image/webp")
@@ -57,6 +58,7 @@ class Remote(ABC):
         self.max_retries = options.get("max_retries", 2)
         self.embedding_model = options.get("embedding_model") or self._default_embedding_model()
         self._api_key = options.get("api_key")
+        self._key_is_named = "api_key_env" in options
         self._key_name = options.get("api_key_env", f"{self.provider.upper()}_API_KEY")
         if not re.fullmatch(r"[A-Za-z_]\w*", self._key_name):
             raise ValueError("api_key_env: must be the name of an environment variable, not the key itself")
@@ -201,10 +203,22 @@ class Remote(ABC):
     def _seal(self, text: str, calls: list[tuple[str, str, Json]]) -> str:
         return digest(self.provider, self.model, text, calls)
 
+    @property
+    def _at_provider(self) -> bool:
+        """Whether credentials that were meant for the provider may go to `base_url`."""
+        url = urlsplit(self.base_url)
+        if url[:2] == urlsplit(self._default_url)[:2]:
+            return True
+        return url.scheme == "https" and re.fullmatch(self._own_hosts, url.hostname or "") is not None
+
     async def _key(self) -> str | None:
-        name = self._key_name
-        declared = caller().secret(name.lower()) or caller().secret(name)
-        key = (self._api_key or declared or os.environ.get(name, "")).strip()
+        key = self._api_key or ""
+        if not key and (self._key_is_named or self._at_provider):
+            name, secret = self._key_name, caller().secret
+            # A secret that was given as empty must not be replaced by the environment's key.
+            found = (secret(name.lower()), secret(name), os.environ.get(name, ""))
+            key = next(value for value in found if value is not None)
+        key = key.strip()
         if not key and self._needs_key and self.base_url == self._default_url:
             raise BackendNotConfigured(self._missing_key())
         if not re.fullmatch(r"[!-~]*", key):
@@ -213,6 +227,8 @@ class Remote(ABC):
 
     def _missing_key(self) -> str:
         name = self._key_name
+        if not (self._key_is_named or self._at_provider):
+            return f"it has no API key: pass api_key= or api_key_env=. {name} is not sent to this host"
         return f"it has no API key: set {name}, pass api_key=, or declare the secret {name.lower()!r}"
 
     def _failure(self, error: Exception, key: str | None) -> Exception:

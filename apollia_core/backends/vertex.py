@@ -15,6 +15,7 @@ from urllib.parse import quote, urlsplit
 from anyio import to_thread
 from pydantic import Field
 
+from apollia_core.backends.base import caller
 from apollia_core.backends.decoder import Decoder
 from apollia_core.backends.failures import from_event
 from apollia_core.backends.options import RemoteOptions, checked
@@ -60,6 +61,7 @@ class Vertex(Remote):
     _price_table = "google"
     _modules = ("google.auth.transport.requests", "genai_prices")
     _default_url = "https://aiplatform.googleapis.com"
+    _own_hosts = r"([\w-]+-)?aiplatform[\w.-]*\.googleapis\.com"
     _image_types = ("image/png", "image/jpeg", "image/webp", "image/heic", "image/heif")
 
     def __init__(self, model: str, **options: Unpack[VertexOptions]) -> None:
@@ -91,6 +93,10 @@ class Vertex(Remote):
     async def _key(self) -> str | None:
         if not self._own_credentials and (key := await super()._key()):
             return key
+        if not self._own_credentials and "" in map(caller().secret, (self._key_name, self._key_name.lower())):
+            raise BackendNotConfigured(f"the context's secret {self._key_name.lower()!r} is empty")
+        if not (self._own_credentials or self._at_provider):
+            return None  # Google's default credentials are for Google alone.
         if self._credentials is None or not self._credentials.valid:
             await to_thread.run_sync(self._sign_in, abandon_on_cancel=True)
         self.project = self.project or getattr(self._credentials, "project_id", None)
@@ -119,7 +125,7 @@ class Vertex(Remote):
 
     def _headers(self, key: str | None) -> dict[str, str]:
         if not isinstance(key, _AccessToken):
-            return {"x-goog-api-key": key or ""}
+            return {"x-goog-api-key": key} if key else {}
         quota_project = getattr(self._credentials, "quota_project_id", None)
         return present(**{"Authorization": f"Bearer {key}", "x-goog-user-project": quota_project})
 

@@ -23,6 +23,7 @@ class Reply:
     calls: list = field(default_factory=list)
     reasoning: str = ""
     cut_off: bool = False
+    ending: str = ""  # a stop reason in the provider's own words
     prompt_tokens: int = 100
     cached_tokens: int = 0
     completion_tokens: int = 7
@@ -110,7 +111,7 @@ class Messages(Format):
             yield {"type": "content_block_stop", "index": index}
         reason = "max_tokens" if reply.cut_off else "tool_use" if reply.calls else "end_turn"
         usage = {"output_tokens": reply.completion_tokens, "input_tokens": None}
-        yield {"type": "message_delta", "delta": {"stop_reason": reason}, "usage": usage}
+        yield {"type": "message_delta", "delta": {"stop_reason": reply.ending or reason}, "usage": usage}
         yield {"type": "message_stop"}
 
     def error(self, status, message):
@@ -145,7 +146,11 @@ class Chat(Format):
         head = {"id": "c", "object": "chat.completion.chunk", "created": 1, "model": "m"}
 
         def chunk(reason=None, **delta):
-            return head | {"choices": [{"index": 0, "delta": delta, "finish_reason": reason}]}
+            return head | {
+                "choices": [
+                    {"index": 0, "delta": delta, "finish_reason": reason and (reply.ending or reason)}
+                ]
+            }
 
         yield chunk(role="assistant", content="")
         if reply.reasoning:

@@ -5,12 +5,13 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from email.utils import formatdate
 
 import anyio
 import pytest
 
-from apollia_core import Budget, Runtime
+from apollia_core import Budget, Runtime, react
 from apollia_core.backends import Anthropic, Ollama, OpenAI, Price, Vertex, failures
 from apollia_core.errors import BackendError, BackendNotConfigured, BudgetExceeded, ContextOverflow
 from apollia_core.testing import ScriptedBackend
@@ -210,11 +211,58 @@ async def test_no_key_reaches_a_log_an_error_or_a_repr(provider, caplog):
 async def test_a_key_comes_from_the_secrets_then_the_environment(provider, monkeypatch):
     name = f"{provider.name.removesuffix('-chat')}_api_key"
     monkeypatch.setenv(name.upper(), " from-environment\r\n")
-    async with Runtime(backends={"remote": provider.backend(api_key=None)}) as runtime:
+    async with Runtime(
+        backends={"remote": provider.backend(api_key=None, api_key_env=name.upper())}
+    ) as runtime:
         await runtime.context(secrets={name: "from-secrets"}).llm.complete(HI)
         await runtime.llm.complete(HI)
+        with suppress(BackendNotConfigured):
+            await runtime.context(secrets={name: ""}).llm.complete(HI)
+    assert "from-environment" not in str(provider.headers[2:])
     assert "from-secrets" in str(provider.headers[0])
     assert "from-environment" in str(provider.headers[1]) and "from-secrets" not in str(provider.headers[1])
+
+
+async def test_a_providers_credentials_go_to_no_other_host(provider, monkeypatch):
+    prefix = provider.name.removesuffix("-chat").upper()
+    for name in ("API_KEY", "AUTH_TOKEN", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"{prefix}_{name}", "private")
+    monkeypatch.setenv(f"{prefix}_CUSTOM_HEADERS", "X-Gateway-Key: private\nAuthorization: Bearer private")
+    monkeypatch.setattr(Vertex, "_sign_in", lambda self: pytest.fail("it looked for default credentials"))
+    async with Runtime(backends={"remote": provider.backend(api_key=None)}) as runtime:
+        await runtime.context(secrets=[f"{prefix.lower()}_api_key"]).llm.complete(HI)
+    assert "private" not in str(provider.headers[0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "sent"),
+    [
+        (OpenAI, {}, True),
+        (OpenAI, {"base_url": "https://eu.api.openai.com/v1"}, True),
+        (OpenAI, {"base_url": "http://api.openai.com/v1"}, False),
+        (OpenAI, {"base_url": "https://api.openai.com.example/v1"}, False),
+        (Anthropic, {"base_url": "https://api.anthropic.com/v1"}, True),
+        (Anthropic, {"base_url": "https://lab.example"}, False),
+        (Ollama, {"base_url": "https://ollama.com"}, True),
+        (Vertex, {"location": "eu"}, True),
+        (Vertex, {"location": "europe-west9"}, True),
+    ],
+)
+def test_which_hosts_are_the_providers_own(kind, options, sent):
+    assert kind("model", **options)._at_provider is sent  # Nothing is called.
+
+
+@pytest.mark.parametrize("provider", ["anthropic", "openai-chat"], indirect=True)
+async def test_the_calls_of_a_reply_that_ended_badly_are_not_run(provider):
+    def wipe():
+        pytest.fail("it ran")
+
+    ending = "schema_enforcement_failed" if provider.name == "anthropic" else "network_error"
+    provider.checks = provider.name == "anthropic"
+    provider.play(Reply(calls=[("wipe", {})], ending=ending))
+    async with Runtime(backends={"remote": provider.backend()}) as runtime:
+        with pytest.raises(BackendError, match=ending):
+            await react(runtime.context(tools=[wipe]), "s", "u")
 
 
 @pytest.mark.parametrize("provider", ["anthropic", "openai-chat"], indirect=True)
@@ -222,7 +270,7 @@ async def test_a_missing_key_is_named(provider, connect, monkeypatch):
     llm = connect(api_key=None)
     assert (await llm.complete(HI)).content  # A server of one's own may need none.
     provider.play(Status(401))
-    with pytest.raises(BackendNotConfigured, match=r"set [A-Z]+_API_KEY"):
+    with pytest.raises(BackendNotConfigured, match=r"api_key_env=.* [A-Z]+_API_KEY is not sent"):
         await llm.complete(HI)
 
     backend = provider.backend()
