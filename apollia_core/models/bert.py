@@ -19,11 +19,15 @@ _WORDS = "embeddings.word_embeddings.weight"
 _POSITIONS = "embeddings.position_embeddings.weight"
 
 
-def describe(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> dict[str, Tensor]:
+def check(checkpoint: Checkpoint) -> None:
     config = checkpoint.config
     for key, expected in (("hidden_act", "gelu"), ("position_embedding_type", "absolute")):
         if config.get(key, expected) != expected:
             raise ValueError(f"{key} {config[key]} is not supported")
+
+
+def describe(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> dict[str, Tensor]:
+    config = checkpoint.config
     tensors = {}
     for name, tensor in checkpoint.tensors().items():
         name = name.removeprefix("bert.").removeprefix("roberta.")
@@ -36,6 +40,7 @@ def describe(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> dict[str, Tenso
     tensors[_POSITIONS] = tensors[_POSITIONS].rows(first_position, positions)
     tensors[_WORDS] = tensors[_WORDS].rows(0, write_vocabulary(checkpoint, writer))
     writer.add_context_length(positions)
+    writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_layer_norm_eps(config["layer_norm_eps"])
     writer.add_causal_attention(False)
     writer.add_token_type_count(config["type_vocab_size"])

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from apollia_core.models.gguf_files import parts_of
 
-_LAYOUT = "models-v1"  # Changes when the converter's output does.
+_LAYOUT = "models-v1"  # Changes only if files from an earlier converter can no longer be used.
 
 
 def cache_root() -> Path:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -17,28 +19,38 @@ from apollia_core.libllama.quantize import QUANTISATIONS, quantize
 from apollia_core.models import bert, llama
 from apollia_core.models.cache import Entry
 from apollia_core.models.checkpoint import Checkpoint, Tensor
+from apollia_core.models.decoders import DECODERS
 from apollia_core.models.gguf_files import SMALL_MODEL_PARAMETERS
 
-# Writes a family's own metadata, and returns the tensors to keep under their checkpoint names.
-Describe = Callable[[Checkpoint, gguf.GGUFWriter], dict[str, Tensor]]
 
-_FAMILIES: dict[str, tuple[gguf.MODEL_ARCH, Describe]] = {
-    "llama": (gguf.MODEL_ARCH.LLAMA, llama.describe),
-    "mistral": (gguf.MODEL_ARCH.LLAMA, llama.describe),
-    "bert": (gguf.MODEL_ARCH.BERT, bert.describe),
-    "xlm-roberta": (gguf.MODEL_ARCH.BERT, bert.describe),
+class _Family(NamedTuple):
+    architecture: gguf.MODEL_ARCH
+    # Reads config.json alone, so that a model is refused before its weights are downloaded.
+    check: Callable[[Checkpoint], None]
+    # Writes the family's own metadata, and returns the tensors to keep under their checkpoint names.
+    describe: Callable[[Checkpoint, gguf.GGUFWriter], dict[str, Tensor]]
+
+
+_FAMILIES = {
+    **{name: _Family(each.architecture, llama.check, llama.describe) for name, each in DECODERS.items()},
+    "bert": _Family(gguf.MODEL_ARCH.BERT, bert.check, bert.describe),
+    "xlm-roberta": _Family(gguf.MODEL_ARCH.BERT, bert.check, bert.describe),
 }
 _FLOATS = {"F16": gguf.LlamaFileType.MOSTLY_F16, "F32": gguf.LlamaFileType.ALL_F32}
+_USE_GGUF = "use a repository that holds GGUF files of this model"
 _ALWAYS_F32 = ("position_embd.weight", "token_types.weight")  # ggml adds these to float32 activations.
 
 
 def check_supported(folder: Path, quantisation: str | None) -> None:
-    config = Checkpoint(folder).config
+    checkpoint = Checkpoint(folder)
+    config = checkpoint.config
     if config.get("model_type") not in _FAMILIES:
         raise ModelLoadError(
             f"cannot convert the architecture {config.get('model_type')!r}, only {', '.join(_FAMILIES)}: "
-            "use a repository that holds GGUF files of this model"
+            f"{_USE_GGUF}"
         )
+    with _explained(f"this {config['model_type']} model", advice=f": {_USE_GGUF}"):
+        _FAMILIES[config["model_type"]].check(checkpoint)
     if "quantization_config" in config:
         raise ModelLoadError("cannot convert weights that are already quantised: use the original model")
     if quantisation and quantisation not in (*_FLOATS, *QUANTISATIONS):
@@ -79,22 +91,27 @@ def convert(folder: Path, name: str, quantisation: str | None, entry: Entry, *, 
     return target
 
 
+@contextmanager
+def _explained(model: str, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise ModelLoadError(f"cannot convert {model}: it lacks {error}") from error
+    except ValueError as error:
+        raise ModelLoadError(f"cannot convert {model}: {error}{advice}") from error
+
+
 def _write(checkpoint: Checkpoint, name: str, precision: str, path: Path, progress: bool) -> None:
-    architecture, describe = _FAMILIES[checkpoint.config["model_type"]]
+    architecture, _, describe = _FAMILIES[checkpoint.config["model_type"]]
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_name(name)
     writer.add_file_type(_FLOATS[precision])
-    try:
+    with _explained(str(checkpoint.folder)):
         config = checkpoint.config
         writer.add_block_count(config["num_hidden_layers"])
         writer.add_embedding_length(config["hidden_size"])
-        writer.add_feed_forward_length(config["intermediate_size"])
         writer.add_head_count(config["num_attention_heads"])
         tensors = describe(checkpoint, writer)
-    except KeyError as error:
-        raise ModelLoadError(f"cannot convert {checkpoint.folder}: it lacks {error}") from error
-    except ValueError as error:
-        raise ModelLoadError(f"cannot convert {checkpoint.folder}: {error}") from error
 
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     planned = []

@@ -59,6 +59,7 @@ class Snapshot:
             for name in self.sizes
             if name in _SETTINGS
             or name.endswith("Pooling/config.json")
+            or (name.startswith("additional_chat_templates/") and name.endswith(".jinja"))
             or (name.startswith("model") and name.endswith(".safetensors") and "/" not in name)
         ]
 

@@ -61,8 +61,22 @@ def write_vocabulary(checkpoint: Checkpoint, writer: gguf.GGUFWriter, *, padded_
 
     roles = ("bos", "eos", "unk", "sep", "pad", "mask")
     special = gguf.SpecialVocab(checkpoint.folder, byte_level, special_token_types=roles, n_vocab=size)
+    special.chat_template = _template_files(checkpoint) or special.chat_template
+    if byte_level:  # Unless told, llama.cpp guesses from the splitter whether text starts with this token.
+        special.add_special_token.setdefault("bos", False)
     special.add_to_gguf(writer, quiet=True)
     return size
+
+
+def _template_files(checkpoint: Checkpoint) -> list[dict[str, str]]:
+    """As in transformers, these replace any template in tokenizer_config.json."""
+    files = {path.stem: path for path in checkpoint.folder.glob("additional_chat_templates/*.jinja")}
+    files["default"] = checkpoint.folder / "chat_template.jinja"
+    return [
+        {"name": name, "template": path.read_text("utf-8-sig")}
+        for name, path in sorted(files.items())
+        if path.is_file()
+    ]
 
 
 def _steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
@@ -80,7 +94,11 @@ def _byte_level(tokenizer: dict[str, Any], writer: gguf.GGUFWriter) -> dict[int,
     if splitter not in _SPLITTERS:
         raise ValueError(f"its tokenizer splits text in a way that is not supported: {splitter}")
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_SPLITTERS[splitter])
+    name = _SPLITTERS[splitter]
+    # Both split alike, but "llama-bpe" takes a word that is in the vocabulary whole, without merging.
+    if name == "llama-bpe" and not tokenizer["model"].get("ignore_merges"):
+        name = "dbrx"
+    writer.add_tokenizer_pre(name)
     return {index: _Token(text) for text, index in tokenizer["model"]["vocab"].items()}
 
 

@@ -142,9 +142,24 @@ def test_another_quantisation_is_made_offline(hub, monkeypatch):
     assert hub.requests == []
 
 
-def test_an_unsupported_architecture_is_refused_before_its_weights_are_downloaded(hub):
-    write_checkpoint(hub.folder, model_type="gpt2")
-    with pytest.raises(ModelLoadError, match="architecture 'gpt2'"):
+def test_settings_and_templates_are_downloaded(hub):
+    write_checkpoint(hub.folder)
+    (hub.folder / "generation_config.json").write_text('{"top_k": 20}')
+    (hub.folder / "chat_template.jinja").write_text("chat")
+    (hub.folder / "additional_chat_templates").mkdir()
+    (hub.folder / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
+    model = Model(resolve(REPOSITORY), vocab_only=True)
+    keys = ("general.sampling.top_k", "tokenizer.chat_template", "tokenizer.chat_template.tool_use")
+    assert [model.metadata(key) for key in keys] == ["20", "chat", "tools"]
+    model.close()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "message"), [("gpt2", "architecture 'gpt2'"), ("granitemoehybrid", "mamba layers")]
+)
+def test_an_unsupported_architecture_is_refused_before_its_weights_are_downloaded(hub, model_type, message):
+    write_checkpoint(hub.folder, model_type=model_type)
+    with pytest.raises(ModelLoadError, match=message):
         resolve(REPOSITORY)
     assert not any("safetensors" in request for request in hub.requests)
 
