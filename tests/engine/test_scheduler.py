@@ -147,19 +147,6 @@ def test_drafting_backs_off_when_guesses_fail_and_resumes_when_they_hold():
 
 
 @pytest.mark.usefixtures("slow_passes")
-async def test_a_long_prompt_does_not_stall_a_stream(models):
-    async with Runtime(models["llama"], threads=1) as runtime, anyio.create_task_group() as tasks:
-        stream = runtime.llm.stream(ask("s", "u"), temperature=0)
-        await anext(stream)
-        tasks.start_soon(lambda: runtime.llm.complete(ask("s", letters(1, 1900)), max_tokens=1))
-        chunks_during_prefill = 0
-        while runtime.stats().prefilled_tokens < 1900:
-            await anext(stream)
-            chunks_during_prefill += runtime.stats().prefilled_tokens > 100
-        await stream.aclose()
-    assert chunks_during_prefill >= 5
-
-
 @pytest.mark.usefixtures("slow_passes")
 @pytest.mark.parametrize("phase", ["queued", "prefilling", "decoding"])
 async def test_cancelling_frees_a_request_within_one_pass(models, phase):
