@@ -1,10 +1,36 @@
+from functools import partial
+
+import anyio
+import pytest
+
+from apollia_core import Runtime
 from apollia_core.bench.report.results import OURS, Report, Settings
 from apollia_core.bench.suites import embed
-from benchmarks.margin import NOISE
+from apollia_core.bench.workloads.vectors import glosses
+from apollia_core.libllama import kernels
+from benchmarks.timing import TooSlow, hold
+
+each_peer = pytest.mark.parametrize(
+    ("options", "times"), [({}, 2.5), (embed.TUNED, 1.5)], ids=["2.5x its defaults", "1.5x tuned"]
+)
 
 
-def test_embed_many_is_two_and_a_half_times_llama_cpp_python(benchmark):
-    report = Report("embed", Settings(quick=True))
-    benchmark.pedantic(embed.run, (report,), rounds=1)
-    assert report.ratio(embed.CASE, embed.RATE, embed.LLAMA) >= 2.5 * NOISE
+@each_peer
+def test_embed_many_is_faster_than_llama_cpp_python(options, times):
+    texts = glosses(48)
+    with Runtime(embedding_model=embed.MODEL, threads=1) as runtime, embed.llama(1, **options) as peer:
+        ours = partial(anyio.run, runtime.llm.embed_many, texts)
+        ours()  # Loads the model.
+        hold(ours, partial(peer, texts), at_most=1 / times, lead=5)
+
+
+@each_peer
+def test_that_fails_without_our_kernels(monkeypatch, options, times):
+    monkeypatch.setattr(kernels, "install", lambda *_: kernels.Kernels("llama.cpp"))
+    with pytest.raises(TooSlow):
+        test_embed_many_is_faster_than_llama_cpp_python(options, times)
+
+
+def test_the_vectors_are_those_of_llama_cpp_python():
+    embed.run(report := Report("embed", Settings(quick=True, repeats=1)))
     assert report.find(embed.CASE, OURS, embed.COSINE_LOSS).median <= 1 - 0.998

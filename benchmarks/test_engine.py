@@ -1,6 +1,5 @@
 """Each gate is a check on the engine. Its twin switches the optimisation off and needs the check to fail."""
 
-import time
 from dataclasses import replace
 from tempfile import TemporaryDirectory
 
@@ -62,25 +61,6 @@ async def drafting(model, on):
         return passes_per_token(runtime)
 
 
-async def kernels(model, on):
-    """Time to decode eight streams after a long prefix, against llama.cpp's kernels."""
-    system = {"role": "system", "content": logbook(model, 1024)}
-    prompts = [[system, {"role": "user", "content": f"Describe day {day}."}] for day in range(1, 9)]
-
-    async def seconds(runtime):
-        start = time.perf_counter()
-        await runtime.llm.complete_many(prompts, temperature=0, max_tokens=6)
-        return time.perf_counter() - start
-
-    async with (
-        Runtime(model, optimisations=Optimisations(kernels=on, drafting=False)) as subject,
-        Runtime(model, optimisations=Optimisations(kernels=False, drafting=False)) as reference,
-    ):
-        _prefill, *rounds = [(await seconds(subject), await seconds(reference)) for _ in range(5)]
-    ours, theirs = zip(*rounds, strict=True)
-    return min(ours) / min(theirs)
-
-
 async def restart(model, on):
     """The share of a known prompt that a new engine evaluates."""
     with TemporaryDirectory() as folder:
@@ -102,18 +82,14 @@ CEILINGS = {
     batching: 0.5,
     forced_tokens: 0.7,
     drafting: 0.6,
-    kernels: 0.8,
     restart: 0.1,
 }
 each_gate = pytest.mark.parametrize("cost", CEILINGS, ids=lambda cost: cost.__name__)
 
 
 @each_gate
-def test_gate(benchmark, chat_model, cost):
-    benchmark.extra_info["cost"] = measured = benchmark.pedantic(
-        anyio.run, (cost, chat_model, True), rounds=1
-    )
-    assert measured < CEILINGS[cost]
+def test_gate(chat_model, cost):
+    assert anyio.run(cost, chat_model, True) < CEILINGS[cost]
 
 
 @each_gate

@@ -90,3 +90,10 @@ def test_every_suite_loads(suite):
 def test_a_fresh_process_does_not_inherit_our_peak_memory():
     ballast = b"x" * (200 * 2**20)
     assert in_fresh_process(peak_memory) < len(ballast) / 2**20 < peak_memory()
+
+
+@pytest.mark.parametrize("suite", ["parser", "loop", "backends"])
+def test_a_suite_that_needs_no_model_runs(suite, tmp_path):
+    assert bench(suite, "--quick", "--json", tmp_path / "run.json").exit_code == 0
+    (report,) = record.load(tmp_path / "run.json")
+    assert report.results and not report.skipped

@@ -8,8 +8,8 @@ from __future__ import annotations
 import json
 import multiprocessing
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from multiprocessing.connection import Connection
@@ -35,20 +35,24 @@ Client: TypeAlias = Callable[[str], AbstractAsyncContextManager[Ask]]
 
 
 def run(report: Report) -> None:
+    with player() as address:
+        for name, (backend, sdk) in PROVIDERS.items():
+            for tokens, replies in ((20, 40), (500, 8)):
+                url, count = f"{address}/{tokens}", replies // 4 if report.settings.quick else replies
+                clients: dict[str, Client] = {OURS: partial(through_proxy, backend), SDK: sdk}
+                systems = {s: partial(anyio.run, _measure, c, url, tokens, count) for s, c in clients.items()}
+                report.interleave(f"{name}, {tokens} tokens", systems)
+
+
+@contextmanager
+def player() -> Iterator[str]:
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
     server = context.Process(target=_serve, args=(sender,), daemon=True)
     server.start()
     sender.close()
     try:
-        port = receiver.recv()
-        for name, (backend, sdk) in _PROVIDERS.items():
-            for tokens, replies in ((20, 40), (500, 8)):
-                url = f"http://127.0.0.1:{port}/{tokens}"
-                count = replies // 4 if report.settings.quick else replies
-                clients: dict[str, Client] = {OURS: partial(_ours, backend), SDK: sdk}
-                systems = {s: partial(anyio.run, _measure, c, url, tokens, count) for s, c in clients.items()}
-                report.interleave(f"{name}, {tokens} tokens", systems)
+        yield f"http://127.0.0.1:{receiver.recv()}"
     finally:
         server.kill()
         server.join()
@@ -69,7 +73,7 @@ async def _measure(client: Client, url: str, tokens: int, replies: int) -> Sampl
 
 
 @asynccontextmanager
-async def _ours(backend: Callable[..., Backend], url: str) -> AsyncIterator[Ask]:
+async def through_proxy(backend: Callable[..., Backend], url: str) -> AsyncIterator[Ask]:
     async def ask() -> str:
         return "".join([piece async for piece in runtime.llm.stream(_MESSAGES, max_tokens=1000)])
 
@@ -136,7 +140,7 @@ async def _ollama(url: str) -> AsyncIterator[Ask]:
         yield ask
 
 
-_PROVIDERS: dict[str, tuple[Callable[..., Backend], Client]] = {
+PROVIDERS: dict[str, tuple[Callable[..., Backend], Client]] = {
     "Anthropic": (partial(Anthropic, "claude-sonnet-5-6"), _anthropic),
     "OpenAI Responses": (partial(OpenAI, "gpt-4o", api="responses"), partial(_openai, "responses")),
     "OpenAI Chat": (partial(OpenAI, "gpt-4o", api="chat"), partial(_openai, "chat")),

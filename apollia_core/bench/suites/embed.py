@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
 
 import anyio
 import click
 import numpy as np
+from llama_cpp import Llama
 
 from apollia_core import Runtime
 from apollia_core.bench.report.results import OURS, Metric, Report, Sample
@@ -23,10 +24,11 @@ COSINE_LOSS = Metric("1 - lowest cosine")  # A cosine itself would round to 1.
 CASE = "all-MiniLM-L6-v2"
 LLAMA = "llama-cpp-python, defaults"
 ONNX = "ONNX Runtime fp32"
+TUNED: dict[str, Any] = {"quantisation": "Q8_0", "n_batch": 128, "n_ubatch": 128, "flash_attn": True}
 
 OPTIONS = [click.Option(["--texts"], default=1500, help="How many glosses to embed.")]
 
-_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _CALLERS = 32
 
 Embed = Callable[[list[str]], Vectors]
@@ -36,25 +38,14 @@ def run(report: Report, texts: int = 1500) -> None:
     sample = glosses(min(texts, 300) if report.settings.quick else texts)
     threads = report.settings.threads or default_threads()
     with ExitStack() as stack:
-
-        def llama(quantisation: str, **options: Any) -> Embed:
-            from llama_cpp import Llama
-
-            path = str(resolve(f"{_MODEL}:{quantisation}"))
-            model = Llama(
-                path, embedding=True, n_threads=threads, n_threads_batch=threads, verbose=False, **options
-            )
-            stack.enter_context(closing(model))
-            return lambda texts: np.array(model.embed(texts, normalize=True), np.float32)
-
-        runtime = stack.enter_context(Runtime(embedding_model=_MODEL, threads=threads))
+        runtime = stack.enter_context(Runtime(embedding_model=MODEL, threads=threads))
         systems: dict[str, Embed] = {
             OURS: lambda texts: anyio.run(runtime.llm.embed_many, texts),
             f"{OURS}, {_CALLERS} callers of embed": lambda texts: anyio.run(_one_by_one, runtime, texts),
-            LLAMA: llama("F16"),
+            LLAMA: stack.enter_context(llama(threads)),
         }
         if report.settings.peers:
-            systems["llama-cpp-python, tuned"] = llama("Q8_0", n_batch=128, n_ubatch=128, flash_attn=True)
+            systems["llama-cpp-python, tuned"] = stack.enter_context(llama(threads, **TUNED))
             systems[ONNX] = onnx_embedder(threads)
         reference = ONNX if report.settings.peers else LLAMA
         report.note(f"{len(sample):,} glosses on {threads} threads; cosines are against {reference}.")
@@ -64,6 +55,13 @@ def run(report: Report, texts: int = 1500) -> None:
         report.interleave(
             CASE, {name: partial(_measure, embed, sample, expected) for name, embed in systems.items()}
         )
+
+
+@contextmanager
+def llama(threads: int, quantisation: str = "F16", **options: Any) -> Iterator[Embed]:
+    options |= {"n_threads": threads, "n_threads_batch": threads, "embedding": True, "verbose": False}
+    with closing(Llama(str(resolve(f"{MODEL}:{quantisation}")), **options)) as model:
+        yield lambda texts: np.array(model.embed(texts, normalize=True), np.float32)
 
 
 def _measure(embed: Embed, texts: list[str], expected: Vectors) -> Sample:

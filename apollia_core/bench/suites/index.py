@@ -62,7 +62,7 @@ def run(
     peers = against or (list(PEERS) if report.settings.peers else [])
     report.note(f"One query per call on one thread, k = {K}; each index is built once, on {threads} threads.")
     if set(part) - {"wide", "million"}:
-        task = _split(embedded_glosses(size + QUERIES))
+        task = split(embedded_glosses(size + QUERIES))
         report.note(f"Real vectors: {size:,} WordNet glosses embedded by all-MiniLM-L6-v2.")
         if "compare" in part:
             compare(report, "real", task, peers or ["hnswlib"], threads)
@@ -71,7 +71,7 @@ def run(
                 measure(report, task, threads)
     shapes = [(size, 768), (size, 1536)] * ("wide" in part) + [(10 * size, 384)] * ("million" in part)
     for count, dim in shapes:
-        task = _split(synthetic(count + QUERIES, dim))
+        task = split(synthetic(count + QUERIES, dim))
         compare(report, f"synthetic {count:,} x {dim}", task, peers, threads)
 
 
@@ -91,7 +91,7 @@ def compare(report: Report, label: str, task: Task, peers: Sequence[str], thread
     for target in TARGETS:
         systems: dict[str, Callable[[], Sample]] = {}
         for name, contender in contenders.items():
-            if ef := _smallest_ef(contender, task, target):
+            if ef := smallest_ef(contender, task, target):
                 systems[name] = partial(_time_at, contender, task, ef)
             else:
                 report.note(f"{label}: {name} stays below recall {target} up to ef {LARGEST_EF}.")
@@ -121,17 +121,18 @@ def _filtered_systems(
         fewest = min(len(search(query, K, allow=allow())[0]) for query in matches.queries)
         return {**_time(lambda query: place[search(query, K, allow=allow())[0]], matches), FEWEST: fewest}
 
-    def scan(vectors: Vectors, query: Vectors) -> np.ndarray:
-        similarities = vectors @ query[0]
-        best = np.argpartition(similarities, -K)[-K:]
-        return best[np.argsort(-similarities[best])]
-
     return {
         OURS: partial(ours, allowed),
         NEW_FILTER: partial(ours, allowed, allowed[::-1].copy()),  # The index keeps only the last.
         SCAN: partial(_time, lambda query: scan(task.vectors[rows], query), matches),
         GATHERED_SCAN: partial(_time, lambda query: scan(matches.vectors, query), matches),
     }
+
+
+def scan(vectors: Vectors, query: Vectors) -> np.ndarray:
+    similarities = vectors @ query[0]
+    best = np.argpartition(similarities, -K)[-K:]
+    return best[np.argsort(-similarities[best])]
 
 
 def duplicates(report: Report, task: Task, threads: int) -> None:
@@ -165,7 +166,7 @@ def churn(report: Report, task: Task, threads: int) -> None:
         report.add(f"after churn, ef {NARROW_EF}", name, _time(contender.searcher(NARROW_EF), final))
 
 
-def _split(vectors: Vectors) -> Task:
+def split(vectors: Vectors) -> Task:
     return Task(vectors[QUERIES:], vectors[:QUERIES])
 
 
@@ -175,13 +176,13 @@ def _built(vectors: Vectors, threads: int) -> Apollia:
     return ours
 
 
-def _answers(search: Search, task: Task) -> list[np.ndarray]:
+def answers(search: Search, task: Task) -> list[np.ndarray]:
     return [search(query) for query in task.queries[:, None]]
 
 
-def _smallest_ef(contender: Contender, task: Task, target: float) -> int | None:
+def smallest_ef(contender: Contender, task: Task, target: float) -> int | None:
     def reaches(ef: int) -> bool:
-        return task.recall(_answers(contender.searcher(ef), task)) >= target
+        return task.recall(answers(contender.searcher(ef), task)) >= target
 
     low, high = K - 1, 16
     while not reaches(high):
@@ -195,8 +196,8 @@ def _smallest_ef(contender: Contender, task: Task, target: float) -> int | None:
 
 
 def _time(search: Search, task: Task) -> Sample:
-    recall = task.recall(_answers(search, task))
-    return {RATE: len(task.queries) / seconds_per_call(lambda: _answers(search, task)), RECALL: recall}
+    recall = task.recall(answers(search, task))
+    return {RATE: len(task.queries) / seconds_per_call(lambda: answers(search, task)), RECALL: recall}
 
 
 def _time_at(contender: Contender, task: Task, ef: int) -> Sample:

@@ -42,18 +42,18 @@ Loop: TypeAlias = Callable[[Lookup, int], object]
 
 
 def run(report: Report, steps: int = 1000) -> None:
-    loops: dict[str, Loop] = {OURS: _apollia}
+    loops: dict[str, Loop] = {OURS: with_react}
     if report.settings.peers:
         loops |= {"pydantic-ai": _pydantic_ai, "smolagents": _smolagents}
     if report.settings.quick:
         steps = min(steps, 200)
     for name, loop in list(loops.items()):
         try:
-            _measure(loop, 2 * _SAMPLED)  # Imports and caches, outside the timing.
+            measure(loop, 2 * _SAMPLED)  # Imports and caches, outside the timing.
         except Skipped as reason:
             report.skip(name, str(reason))
             del loops[name]
-    report.interleave(CASE, {name: partial(_measure, loop, steps) for name, loop in loops.items()})
+    report.interleave(CASE, {name: partial(measure, loop, steps) for name, loop in loops.items()})
     report.note(f"The task has {steps:,} steps. Step 10 and the last steps are medians of {_SAMPLED}.")
     report.note("apollia and pydantic-ai run the function on a worker thread; smolagents runs it inline.")
     for name, package in (("pydantic-ai", "pydantic-ai-slim"), ("smolagents", "smolagents")):
@@ -61,7 +61,7 @@ def run(report: Report, steps: int = 1000) -> None:
             report.note(f"{name} {version(package)}")
 
 
-def _measure(loop: Loop, steps: int) -> Sample:
+def measure(loop: Loop, steps: int) -> Sample:
     times: list[float] = []
 
     def get_delivery_status(order_id: str) -> str:
@@ -86,7 +86,7 @@ def _calls(steps: int) -> Iterator[ToolCall]:
     return (ToolCall(f"call_{i}", "get_delivery_status", {"order_id": f"A-{i}"}) for i in range(steps))
 
 
-def _apollia(lookup: Lookup, steps: int) -> str:
+def with_react(lookup: Lookup, steps: int) -> str:
     async def task() -> str:
         async with Runtime(backends={"scripted": ScriptedBackend([*_calls(steps), _ANSWER])}) as runtime:
             return await react(runtime.context(tools=[lookup]), _SYSTEM, _TASK, max_steps=steps + 1)

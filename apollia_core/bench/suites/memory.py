@@ -5,7 +5,7 @@ from __future__ import annotations
 import sqlite3
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -34,7 +34,7 @@ OPTIONS = [click.Option(["--size", "sizes"], default=(), type=int, multiple=True
 _QUERIES = 100
 
 
-class _Precomputed:
+class Precomputed:
     """Looks the glosses' vectors up. Any other text gets the first one's."""
 
     def __init__(self, texts: list[str], vectors: Vectors) -> None:
@@ -50,17 +50,17 @@ def run(report: Report, sizes: Sequence[int] = ()) -> None:
     report.note("Vectors are computed beforehand, and files are in the system's cache when they are opened.")
     for size in sizes or ((1_000,) if report.settings.quick else (1_000, 100_000)):
         texts = glosses(size + _QUERIES)
-        embedder = _Precomputed(texts, embedded_glosses(len(texts), report.settings.threads))
+        embedder = Precomputed(texts, embedded_glosses(len(texts), report.settings.threads))
         with tempfile.TemporaryDirectory() as folder:
             path, case = Path(folder, "agent.db"), f"{size:,} entries"
-            report.add(case, OURS, anyio.run(_fill, path, embedder, texts[:size]))
+            report.add(case, OURS, anyio.run(fill, path, embedder, texts[:size]))
             queries = embedder.vectors[size:]
             nearest = [{texts[row] for row in _nearest(embedder.vectors[:size], query)} for query in queries]
             ours = partial(anyio.run, _measure, path, embedder, texts[size:], nearest)
             report.interleave(case, {OURS: ours, SCAN: partial(_measure_scan, path, queries)})
 
 
-async def _fill(path: Path, embedder: _Precomputed, texts: list[str]) -> Sample:
+async def fill(path: Path, embedder: Precomputed, texts: list[str]) -> Sample:
     data = {"format_version": 1, "episodic": [{"content": text} for text in texts]}
     async with Memory(path, embedder=embedder) as memory:
         start = time.perf_counter()
@@ -70,7 +70,7 @@ async def _fill(path: Path, embedder: _Precomputed, texts: list[str]) -> Sample:
         return {IMPORT: imported - start, INDEX: time.perf_counter() - imported}
 
 
-async def _measure(path: Path, embedder: _Precomputed, queries: list[str], nearest: list[set[str]]) -> Sample:
+async def _measure(path: Path, embedder: Precomputed, queries: list[str], nearest: list[set[str]]) -> Sample:
     async def milliseconds(call: Callable[[str], Awaitable[object]], texts: list[str]) -> float:
         start = time.perf_counter()
         for text in texts:
@@ -101,22 +101,19 @@ async def _measure(path: Path, embedder: _Precomputed, queries: list[str], neare
 
 def _measure_scan(path: Path, queries: Vectors) -> Sample:
     start = time.perf_counter()
+    opened, *_, end = (time.perf_counter() for _ in scan(path, queries))
+    return {SEMANTIC: 1000 * (end - opened) / (len(queries) - 1), OPEN_SEMANTIC: 1000 * (opened - start)}
+
+
+def scan(path: Path, queries: Vectors) -> Iterator[list[object]]:
+    """Read every vector of a store, and yield each query's nearest entries."""
     with closing(sqlite3.connect(path)) as connection:
         ids, blobs = zip(*connection.execute("SELECT id, vector FROM vectors"), strict=True)
         vectors = np.frombuffer(b"".join(blobs), np.float32).reshape(len(ids), -1)
-
-        def search(query: Vectors) -> None:
-            rows = [ids[row] for row in _nearest(vectors, query)]
-            connection.execute(
-                f"SELECT * FROM entries WHERE id IN ({','.join('?' * len(rows))})", rows
-            ).fetchall()
-
-        search(queries[0])
-        opened = time.perf_counter()
         for query in queries:
-            search(query)
-        each = (time.perf_counter() - opened) / len(queries)
-    return {SEMANTIC: 1000 * each, OPEN_SEMANTIC: 1000 * (opened - start)}
+            rows = [ids[row] for row in _nearest(vectors, query)]
+            marks = ",".join("?" * len(rows))
+            yield connection.execute(f"SELECT * FROM entries WHERE id IN ({marks})", rows).fetchall()
 
 
 def _nearest(vectors: Vectors, query: Vectors) -> list[int]:

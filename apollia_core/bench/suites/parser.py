@@ -19,7 +19,7 @@ JSON = "json.loads"
 SIZES = {"200 B": 200, "4 KB": 4_000, "1 MB": 1_000_000}
 
 _CHUNK = 4
-_OPEN, _CLOSE = "<tool_call>\n", "\n</tool_call>"
+OPEN, CLOSE = "<tool_call>\n", "\n</tool_call>"
 _JITER_LIMIT = 32_000  # Its cost per chunk grows with the call: a megabyte would take minutes.
 _RESPONSE_TEMPLATE = {
     "start_anchor": "<|im_start|>assistant\n",
@@ -47,26 +47,26 @@ def run(report: Report) -> None:
     at_least = 0.03 if report.settings.quick else 0.2
     for label, size in SIZES.items():
         arguments = file_arguments(size)
-        body = _call(arguments)
-        output = (_OPEN + body + _CLOSE).encode()
-        systems = {OURS: partial(_per_chunk, _stream_ours, _chunks(output), arguments, at_least)}
+        body = call_json(arguments)
+        output = (OPEN + body + CLOSE).encode()
+        systems = {OURS: partial(_per_chunk, stream_ours, in_chunks(output), arguments, at_least)}
         if size <= _JITER_LIMIT:  # jiter is spared the markers.
-            systems[JITER] = partial(_per_chunk, _stream_jiter, _chunks(body.encode()), arguments, at_least)
+            systems[JITER] = partial(_per_chunk, stream_jiter, in_chunks(body.encode()), arguments, at_least)
             if report.settings.peers:  # It takes only text, so its chunks are four characters.
-                chunks = _chunks(output.decode())
+                chunks = in_chunks(output.decode())
                 systems[TRANSFORMERS] = partial(_per_chunk, _stream_transformers, chunks, arguments, at_least)
         report.interleave(f"streamed, {label}", systems)
     for shape, make in (("a file", file_arguments), ("records", record_arguments)):
         for label, size in SIZES.items():
             arguments = make(size)
             output, alone = (
-                (_OPEN + _call(arguments) + _CLOSE).encode(),
+                (OPEN + call_json(arguments) + CLOSE).encode(),
                 json.dumps(arguments, ensure_ascii=False),
             )
             report.interleave(
                 f"whole, {shape}, {label}",
                 {
-                    OURS: partial(_per_call, partial(_whole_ours, output), arguments, at_least),
+                    OURS: partial(_per_call, partial(whole_ours, output), arguments, at_least),
                     JSON: partial(_per_call, partial(json.loads, alone), arguments, at_least),
                 },
             )
@@ -75,11 +75,11 @@ def run(report: Report) -> None:
     )
 
 
-def _call(arguments: dict[str, Any]) -> str:
+def call_json(arguments: dict[str, Any]) -> str:
     return json.dumps({"name": "write", "arguments": arguments}, ensure_ascii=False)
 
 
-def _chunks(output: Sequence[Any]) -> list[Any]:
+def in_chunks(output: Sequence[Any]) -> list[Any]:
     return [output[at : at + _CHUNK] for at in range(0, len(output), _CHUNK)]
 
 
@@ -99,18 +99,18 @@ def _per_call(parse: Callable[[], Any], arguments: dict[str, Any], at_least: flo
     return {PER_CALL: 1e6 * _seconds(parse, arguments, at_least)}
 
 
-def _whole_ours(output: bytes) -> Any:
+def whole_ours(output: bytes) -> Any:
     return ToolCallParser("hermes").feed(output)[-1].arguments
 
 
-def _stream_ours(chunks: list[bytes]) -> Any:
+def stream_ours(chunks: list[bytes]) -> Any:
     parser = ToolCallParser("hermes")
     for chunk in chunks:
         events = parser.feed(chunk)
     return events[-1].arguments
 
 
-def _stream_jiter(chunks: list[bytes]) -> Any:
+def stream_jiter(chunks: list[bytes]) -> Any:
     try:
         from jiter import from_json
     except ImportError:

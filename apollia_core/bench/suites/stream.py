@@ -19,7 +19,7 @@ RATE = Metric("throughput", "tokens/s", "higher")
 ANYIO = "anyio memory stream"
 
 # "é" is cut in two, as byte-level vocabularies do.
-_PIECES = (b"The", b" parcel", b" left", b" Orl", b"\xc3", b"\xa9ans", b" on", b" Monday", b".", b"\n")
+PIECES = (b"The", b" parcel", b" left", b" Orl", b"\xc3", b"\xa9ans", b" on", b" Monday", b".", b"\n")
 _ANYIO_BUFFER = 4096
 
 
@@ -36,7 +36,7 @@ def run(report: Report) -> None:
 
 
 def measure(transport: Callable[[Sequence[bytes]], Awaitable[str]], count: int) -> Sample:
-    pieces = list(itertools.islice(itertools.cycle(_PIECES), count))
+    pieces = list(itertools.islice(itertools.cycle(PIECES), count))
 
     async def timed() -> float:
         start = time.perf_counter()
