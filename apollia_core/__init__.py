@@ -7,12 +7,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from apollia_core.harness import Advice as Advice
     from apollia_core.harness import AgentSession as AgentSession
+    from apollia_core.harness import ApprovalNeeded as ApprovalNeeded
     from apollia_core.harness import Conversation as Conversation
     from apollia_core.harness import Ctx as Ctx
     from apollia_core.harness import McpServer as McpServer
     from apollia_core.harness import ToolError as ToolError
     from apollia_core.harness import agent as agent
+    from apollia_core.harness import ask_later as ask_later
     from apollia_core.harness import on_message as on_message
     from apollia_core.harness import react as react
     from apollia_core.harness import run_agent as run_agent
@@ -37,7 +40,8 @@ if TYPE_CHECKING:
     from apollia_core.types import Usage as Usage
 else:  # Hidden from type checkers, which would otherwise accept any name.
     _NAMES = {
-        "harness": "AgentSession Conversation Ctx McpServer ToolError agent on_message react run_agent tool",
+        "harness": "Advice AgentSession ApprovalNeeded Conversation Ctx McpServer ToolError "
+        "agent ask_later on_message react run_agent tool",
         "llm.budget": "Budget",
         "llm.content": "image_from_bytes image_from_path image_from_url text",
         "llm.proxy": "LlmProxy",

@@ -87,6 +87,7 @@ class Runtime:
         budget: Budget | None = None,
         secrets: Iterable[str] | Mapping[str, str] = (),
         on_event: Callable[[Any], object] | None = None,
+        deps: Any = None,
     ) -> Ctx:
         """Build what one agent works with. `memory` is a database path; the budget's clock starts now."""
         from apollia_core.harness import Ctx, Secrets
@@ -105,6 +106,8 @@ class Runtime:
         declared = Secrets(secrets)
         ctx = Ctx(
             llm=LlmProxy(self._router, meter, Caller(declared.lookup, declared.redact)),
+            loop=self._loop,
+            deps=deps,
             memory=store,
             tools=tools,
             budget=meter,

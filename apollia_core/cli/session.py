@@ -125,7 +125,7 @@ class Session:
         if line == "/help":
             self._display.note(_HELP)
         elif line == "/tools":
-            tools = self._loop.run(self._ctx.tools.select(None if self._agent else self._tools))
+            tools = self._loop.run(self._ctx.tools.select(None if self._agent else self._tools)).tools
             for name, tool in tools.items():
                 self._display.note(f"{name}: {' '.join(tool.spec.description.split())}", crop=True)
             if not tools:
@@ -160,6 +160,7 @@ class Session:
 
     async def _approve(self, call: ToolCall) -> bool:
         if not sys.stdin.isatty():
+            self._display.note(f"{call.name} needs approval, and the input is not a terminal.", "yellow")
             return False
         self._display.note(f"Run {describe(call)}? [y/N]", "bold yellow")
         # The loop's handler would leave `input` waiting; take the Ctrl-C here and then pass it on.

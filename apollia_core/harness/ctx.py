@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 
@@ -13,6 +13,7 @@ from apollia_core.harness.events import Events, Listener
 from apollia_core.harness.secrets import Secrets
 from apollia_core.harness.toolbox import Toolbox, ToolSource
 from apollia_core.harness.tools.offload import Offload
+from apollia_core.llm.blocking import BackgroundLoop, BlockingLlm
 from apollia_core.llm.budget import BudgetMeter
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ class Ctx:
         self,
         *,
         llm: LlmProxy,
+        loop: BackgroundLoop,
+        deps: Any = None,
         memory: Memory | None = None,
         tools: Iterable[ToolSource] = (),
         budget: BudgetMeter | None = None,
@@ -39,6 +42,8 @@ class Ctx:
         on_close: Callable[[Ctx], object] | None = None,
     ) -> None:
         self.llm = llm
+        self.blocking = BlockingLlm(llm, loop)
+        self.deps = deps
         self.memory = memory
         self.budget = budget or BudgetMeter()
         self.secrets = secrets or Secrets()
@@ -48,6 +53,13 @@ class Ctx:
         self.tools = Toolbox(self, tools, self.budget, self.secrets)
         self.closed = False
         self._on_close = on_close
+
+    def __enter__(self) -> Self:
+        return self.blocking.run(self.__aenter__())
+
+    def __exit__(self, *exc_info: object) -> None:
+        if not self.closed:
+            self.blocking.run(self.aclose())
 
     async def __aenter__(self) -> Self:
         try:

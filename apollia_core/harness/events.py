@@ -47,6 +47,17 @@ class ToolCalled:
 
 
 @dataclass(slots=True)
+class ToolProgress:
+    """What an MCP server reports during a call."""
+
+    step: int
+    call: ToolCall
+    done: float
+    total: float | None
+    message: str | None
+
+
+@dataclass(slots=True)
 class ToolReturned:
     """`content` is what the model will read."""
 
@@ -88,6 +99,7 @@ Event: TypeAlias = (
     | StepStarted
     | StepFinished
     | ToolCalled
+    | ToolProgress
     | ToolReturned
     | Compacted
     | Retry

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack
+from copy import copy
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -15,7 +16,9 @@ import anyio
 from apollia_core.errors import ApolliaError
 from apollia_core.harness.mcp.server import McpServer
 from apollia_core.harness.secrets import Secrets
-from apollia_core.harness.tools.tool import Output, Tool, ToolError, encodable, from_function
+from apollia_core.harness.tools.functions import from_function
+from apollia_core.harness.tools.results import encodable
+from apollia_core.harness.tools.tool import Invocation, Output, Tool, ToolError, ToolTimedOut
 from apollia_core.llm.budget import BudgetMeter
 from apollia_core.llm.tools import ToolLike, tool_spec
 
@@ -23,6 +26,36 @@ ToolSource: TypeAlias = ToolLike | McpServer
 
 DEFAULT_TIMEOUT = 120.0
 _LONGEST_NAME = 64  # OpenAI's limit.
+
+
+class Selection:
+    """Some functions and servers, and their tools by the names that a model sees."""
+
+    def __init__(self, functions: dict[str, Tool], servers: list[McpServer]) -> None:
+        self.tools = self._functions = functions
+        self.servers = servers
+        self.by_full_name: dict[str, Tool] = {}  # mcp:<server>/<name>
+        self._revisions: list[int] = []
+
+    async def refresh(self) -> bool:
+        """List the servers' tools, unless that was done and none has announced a change since."""
+        if (revisions := [server.revision for server in self.servers]) == self._revisions:
+            return False
+        served = [(server.name, tool) for server in self.servers for tool in await server.tools()]
+        uses = Counter([*self._functions, *(_portable(tool.spec.name) for _, tool in served)])
+        tools, by_full_name = dict(self._functions), {}
+        for server_name, tool in served:
+            name = _portable(tool.spec.name)
+            if uses[name] > 1:
+                name = _portable(f"{server_name}__{tool.spec.name}")
+            stem, copies = name[: _LONGEST_NAME - 4], 1
+            while name in tools:
+                copies += 1
+                name = f"{stem}_{copies}"
+            tools[name] = replace(tool, spec=replace(tool.spec, name=name))
+            by_full_name[f"mcp:{server_name}/{tool.spec.name}"] = tools[name]
+        self.tools, self.by_full_name, self._revisions = tools, by_full_name, revisions
+        return True
 
 
 class Toolbox:
@@ -35,13 +68,13 @@ class Toolbox:
         self._ctx = ctx  # Only handed to the tools that ask for it.
         self._budget = budget
         self._secrets = secrets
-        self._tools: dict[str, Tool] = {}
-        self._by_full_name: dict[str, Tool] = {}  # mcp:<server>/<name>
+        self._lent: dict[str, Tool] = {}  # by full name: the tools of servers that only `react` was given
         self._held: set[McpServer] = set()
-        self._tools, self._unlisted = self._sort(sources)
+        self._own = Selection({}, [])  # What a descriptor among `sources` is looked up in.
+        self._own = self._sort(sources)
 
     def list_tools(self) -> list[str]:
-        return list(self._tools)
+        return list(self._own.tools)
 
     def tool_call_count(self) -> int:
         return self._budget.tool_calls
@@ -66,7 +99,7 @@ class Toolbox:
         if (tool := self._find(tool_name)) is None:
             raise ToolError(f"tool not found: {tool_name!r}")
         try:
-            result = await self.run(tool, dict(input or {}), DEFAULT_TIMEOUT)
+            result = await self.run(tool, Invocation(dict(input or {})), DEFAULT_TIMEOUT)
         except ToolError as error:
             raise ToolError(f"tool execution failed: {error}") from None
         if isinstance(result, Output):
@@ -74,7 +107,7 @@ class Toolbox:
             return {"content": result.content, **structured}
         return result if isinstance(result, dict) else {"content": result}
 
-    async def run(self, tool: Tool, arguments: dict[str, Any], timeout: float | None) -> Any:
+    async def run(self, tool: Tool, invocation: Invocation, timeout: float | None) -> Any:
         """Run a tool within its time and the budget. Raises `ToolError` or `BudgetExceeded`."""
         self._budget.begin_tool_call()
         seconds = tool.timeout or timeout or math.inf
@@ -82,23 +115,23 @@ class Toolbox:
             seconds = min(seconds, remaining)
         try:
             with anyio.move_on_after(seconds):
-                return await tool.run(arguments)
+                return await tool.run(invocation)
         except ToolError as error:
-            raise ToolError(encodable(self._secrets.redact(str(error)))) from None
+            error.args = (encodable(self._secrets.redact(str(error))),)
+            raise error from None
         self._budget.check()
-        raise ToolError(f"timed out after {seconds:g} s")
+        raise ToolTimedOut(f"timed out after {seconds:g} s")
 
-    async def select(self, sources: Iterable[ToolSource] | None = None) -> dict[str, Tool]:
-        """The tools of `sources`, or else the context's, by the names that a model sees."""
+    async def select(self, sources: Iterable[ToolSource] | None = None) -> Selection:
+        """The tools of `sources`, or else the context's."""
         if self.closed:
             raise ApolliaError("the context is closed")
-        if self._unlisted:
-            tools = await self._with_servers(self._tools, self._unlisted)
-            if self._unlisted:  # Another task may have finished first.
-                self._tools, self._unlisted = tools, []
+        await self._open(self._own)
         if sources is None:
-            return dict(self._tools)
-        return await self._with_servers(*self._sort(sources))
+            return copy(self._own)  # A task must not miss a change because another saw it first.
+        await self._open(selection := self._sort(sources))
+        self._lent |= selection.by_full_name
+        return selection
 
     async def aclose(self) -> None:
         self.closed = True
@@ -107,9 +140,9 @@ class Toolbox:
                 stack.push_async_callback(self._held.pop().release)
 
     def _find(self, name: str) -> Tool | None:
-        return self._tools.get(name) or self._by_full_name.get(name)
+        return self._own.tools.get(name) or self._own.by_full_name.get(name) or self._lent.get(name)
 
-    def _sort(self, sources: Iterable[ToolSource]) -> tuple[dict[str, Tool], list[McpServer]]:
+    def _sort(self, sources: Iterable[ToolSource]) -> Selection:
         if isinstance(sources, str | Mapping) or not isinstance(sources, Iterable):
             raise ValueError(f"tools must be a list, not {type(sources).__name__}")
         tools: dict[str, Tool] = {}
@@ -121,38 +154,26 @@ class Toolbox:
             tool = from_function(source, self._ctx) if callable(source) else self._from_descriptor(source)
             if tools.setdefault(tool.spec.name, tool) is not tool:
                 raise ValueError(f"two tools are named {tool.spec.name!r}")
-        return tools, list(dict.fromkeys(servers))
+        return Selection(tools, list(dict.fromkeys(servers)))
 
     def _from_descriptor(self, descriptor: ToolLike) -> Tool:
         spec = tool_spec(descriptor)
         if tool := self._find(spec.name):
-            return replace(tool, spec=spec)
+            tagged = isinstance(descriptor, Mapping) and "dangerous" in (descriptor.get("tags") or ())
+            return replace(tool, spec=spec, dangerous=tool.dangerous or tagged)
 
-        async def missing(arguments: dict[str, Any]) -> Any:
+        async def missing(invocation: Invocation) -> Any:
             raise ToolError(f"tool not found: {spec.name!r} is described, but the context has no such tool")
 
         return Tool(spec, missing)
 
-    async def _with_servers(self, functions: dict[str, Tool], servers: list[McpServer]) -> dict[str, Tool]:
-        for server in servers:  # All start now, so they start side by side.
+    async def _open(self, selection: Selection) -> None:
+        for server in selection.servers:  # All start now, so they start side by side.
             if server not in self._held and not self.closed:
                 server.hold()
                 self._held.add(server)
                 await server.start()
-        served = [(server.name, tool) for server in servers for tool in await server.tools()]
-        uses = Counter([*functions, *(_portable(tool.spec.name) for _, tool in served)])
-        tools = dict(functions)
-        for server_name, tool in served:
-            name = _portable(tool.spec.name)
-            if uses[name] > 1:
-                name = _portable(f"{server_name}__{tool.spec.name}")
-            stem, copies = name[: _LONGEST_NAME - 4], 1
-            while name in tools:
-                copies += 1
-                name = f"{stem}_{copies}"
-            tools[name] = replace(tool, spec=replace(tool.spec, name=name))
-            self._by_full_name[f"mcp:{server_name}/{tool.spec.name}"] = tools[name]
-        return tools
+        await selection.refresh()
 
 
 def _portable(name: str) -> str:

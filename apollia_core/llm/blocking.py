@@ -1,13 +1,14 @@
-"""`runtime.blocking`: the calls of `LlmProxy` for plain threads."""
+"""`runtime.blocking`: the calls of `LlmProxy`, and any other async call, for plain threads."""
 
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 import anyio
 from anyio.from_thread import BlockingPortal
@@ -145,6 +146,17 @@ class BlockingLlm:
     chat = _blocking(LlmProxy.chat)
     embed = _blocking(LlmProxy.embed)
     embed_many = _blocking(LlmProxy.embed_many)
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Wait for any async call of this library, as in `run(react(ctx, system, user))`."""
+        if not isinstance(work, Coroutine):
+            raise ValueError(f"run takes what an async call returns, not {type(work).__name__}")
+        try:
+            return self._loop.call(lambda: work)
+        except ApolliaError:
+            if inspect.getcoroutinestate(work) == inspect.CORO_CREATED:  # The runtime is closed.
+                work.close()
+            raise
 
     def stream(self, messages: Messages, **options: Unpack[Options]) -> BlockingStream:
         return BlockingStream(self._llm.stream(messages, **options), self._loop)

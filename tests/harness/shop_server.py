@@ -10,9 +10,10 @@ from mcp.server import Server
 from mcp.server.stdio import stdio_server
 
 ANY = {"type": "object"}
+READ_ONLY = types.ToolAnnotations(read_only_hint=True)
 TOOLS = [
     *(
-        types.Tool(name=name, input_schema=ANY)
+        types.Tool(name=name, input_schema=ANY, annotations=READ_ONLY)
         for name in ("pid", "stock.count", "refuse", "hang", "die", "photo")
     ),
     types.Tool(name="wipe", input_schema=ANY, annotations=types.ToolAnnotations(destructive_hint=True)),

@@ -3,7 +3,7 @@ import logging
 import pytest
 
 from apollia_core import Budget, Runtime, agent, on_message, react, run_agent
-from apollia_core.errors import BudgetExceeded
+from apollia_core.errors import ApolliaError, BudgetExceeded
 from apollia_core.harness import AgentSession, ToolError, events
 from apollia_core.llm.budget import BudgetMeter
 from apollia_core.testing import ScriptedBackend
@@ -96,7 +96,33 @@ async def test_only_declared_secrets_are_read_and_none_is_in_an_error(scripted, 
     assert [ctx.secrets.get(k) for k in ("shop_key", "unset_key", "OTHER_KEY")] == ["sk-declared", None, None]
     assert ctx.secrets.has("shop_key") and not ctx.secrets.has("unset_key")
     await react(ctx, "s", "u")
-    assert results(backend)[0]["content"].endswith("ConnectionError: refused key [secret]")
+    assert results(backend)[0]["content"].startswith("ConnectionError: refused key [secret]")
+
+
+async def test_a_tool_gets_the_callers_own_objects(scripted):
+    def add(ctx, item: str):
+        ctx.deps.append(item)
+
+    basket = []
+    ctx, _ = scripted([call("add", item="tea"), "done"], tools=[add], deps=basket)
+    await react(ctx, "s", "u")
+    assert basket == ["tea"]
+
+
+def test_react_and_memory_work_from_plain_code(tmp_path):
+    def recall(ctx, key: str):
+        return ctx.blocking.run(ctx.memory.recall(key))
+
+    backend = ScriptedBackend([call("recall", key="locker"), "Number 48."])
+    with Runtime(backends={"scripted": backend}) as runtime:
+        with runtime.context(tools=[recall], memory=tmp_path / "m.db") as ctx:
+            ctx.blocking.run(ctx.memory.remember("locker", "48"))
+            assert runtime.blocking.run(react(ctx, "s", "u")) == "Number 48."
+        assert ctx.closed and results(backend)[0]["content"] == "48"
+        with pytest.raises(ValueError, match="async call"):
+            runtime.blocking.run(react)
+    with pytest.raises(ApolliaError, match="closed"):
+        runtime.blocking.run(react(ctx, "s", "u"))
 
 
 async def test_tools_can_be_called_directly(scripted):

@@ -6,7 +6,7 @@ import anyio
 import pydantic
 import pytest
 
-from apollia_core import Budget, Conversation, Runtime, react, tool
+from apollia_core import Advice, Budget, Conversation, Runtime, react, tool
 from apollia_core.errors import ApolliaError, BackendError, BudgetExceeded, IncompleteOutput, StepLimitReached
 from apollia_core.harness import ToolError, events
 from apollia_core.testing import ScriptedBackend
@@ -85,7 +85,7 @@ def block():
 @pytest.mark.parametrize(
     ("mistake", "expected"),
     [
-        (call("divide", n=0), "in divide\n    return 1 / n"),
+        (call("divide", n=0), "ZeroDivisionError: division by zero\nThe call failed."),
         (call("divide", n="many"), "invalid arguments: n: "),
         (call("divide"), "n: Field required"),
         (call("devide", n=1), "unknown tool 'devide'; the tools are: divide, "),
@@ -155,13 +155,50 @@ async def test_a_descriptor_runs_by_name_through_the_context(scripted):
 
 
 @pytest.mark.parametrize("cycle", [[1], [1, 2], [1, 2, 3]])
-async def test_going_round_in_circles_asks_for_the_answer(scripted, cycle):
-    ctx, backend = scripted([*(call("double", n=n) for n in cycle * 3), "So be it."], tools=[double])
-    assert await react(ctx, "s", "u") == "So be it."
+@pytest.mark.parametrize(
+    ("rounds", "name", "options"),
+    [(3, "devide", {}), (3, "double", {"max_repeats": 3}), (10, "double", {"max_steps": 99})],
+)
+async def test_going_round_in_circles_asks_for_the_answer(scripted, cycle, rounds, name, options):
+    ctx, backend = scripted([*(call(name, n=n) for n in cycle * rounds), "So be it."], tools=[double])
+    assert await react(ctx, "s", "u", **options) == "So be it."
     *before, last = backend.requests
     assert {request.tool_choice for request in before} == {"auto"}
     assert (last.tool_choice, last.tools) == ("none", before[0].tools)
     assert "final answer" in last.messages[-1]["content"]
+
+
+@pytest.mark.parametrize(("max_steps", "last_choice"), [(15, "auto"), (8, "none")])
+async def test_a_status_can_be_polled_until_it_changes(scripted, max_steps, last_choice):
+    statuses = iter(["pending"] * 7 + ["done"])
+
+    def poll():
+        return next(statuses)
+
+    polls = min(8, max_steps - 1)
+    ctx, backend = scripted([*(call("poll") for _ in range(polls)), "Here it is."], tools=[poll])
+    await react(ctx, "s", "u", max_steps=max_steps)
+    assert [request.tool_choice for request in backend.requests] == ["auto"] * polls + [last_choice]
+    assert [m["content"] for m in backend.requests[-1].messages].count(Advice().repeated_result) == 1
+
+
+async def test_an_error_says_what_to_do_next_and_its_trace_goes_to_the_log(scripted, caplog):
+    caplog.set_level("INFO")
+    mistakes = [call("divide", n=0), call("refuse"), call("divide"), call("divide", n=0), "No."]
+    ctx, backend = scripted(mistakes * 2, tools=[divide, refuse])
+    await react(ctx, "s", "u")
+    advice, error = Advice(), "ZeroDivisionError: division by zero"
+    assert [result["content"] for result in results(backend)] == [
+        f"{error}\n{advice.exception}",
+        "no such order",
+        f"invalid arguments: n: Field required\n{advice.invalid_arguments}",
+        f"{error}\n{advice.repeated_failure}",
+    ]
+    assert "return 1 / n" in caplog.text
+    await react(ctx, "s", "u", advice=Advice(guidance="Look first.", exception="", traceback=True))
+    assert backend.requests[-1].messages[0]["content"] == "s\n\nLook first."
+    assert "in divide\n    return 1 / n" in results(backend)[0]["content"]
+    assert results(backend)[0]["content"].endswith(error)
 
 
 async def test_polling_with_new_results_goes_on_to_the_step_limit(scripted):
@@ -250,6 +287,22 @@ async def test_a_schema_gives_a_typed_answer(scripted, ending):
     assert [request.schema is not None for request in backend.requests] == [False, False, True][
         : 1 + len(ending)
     ]
+
+
+class Even(pydantic.BaseModel):
+    value: int = pydantic.Field(multiple_of=2)
+
+
+@pytest.mark.parametrize("tools", [[], [double]])
+async def test_an_answer_that_fails_its_schema_goes_back_with_the_error(scripted, tools):
+    ctx, backend = scripted(['{"value": 3}', '{"value": 4}', *['{"value": 5}'] * 4], tools=tools)
+    history = Conversation()
+    assert await react(ctx, "s", "u", schema=Even, history=history) == Even(value=4)
+    wrong, told, right = (message["content"] for message in history.messages[2:])
+    assert (wrong, right) == ('{"value": 3}', '{"value": 4}') and "multiple of 2" in told
+    with pytest.raises(IncompleteOutput, match="multiple of 2"):
+        await react(ctx, "s", "u", schema=Even)
+    assert len(backend.requests) == 2 + 3
 
 
 async def test_with_no_tools_the_schema_binds_at_once(scripted):

@@ -1,17 +1,19 @@
 import importlib
-import json
 import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import anyio
 import psutil
 import pytest
+from mcp import Client
 
-from apollia_core import McpServer, react
+from apollia_core import Conversation, McpServer, react
 from apollia_core.errors import ApolliaError
+from apollia_core.harness.events import ToolProgress
 from tests.harness.script import call, results
 
 pytestmark = pytest.mark.anyio
@@ -22,11 +24,11 @@ one_loop = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 
 
 @contextmanager
-def http_shop():
+def http_shop(script=SHOP, *flags):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
         process = subprocess.Popen(
-            [sys.executable, SHOP, str(listener.fileno())], pass_fds=[listener.fileno()]
+            [sys.executable, script, str(listener.fileno()), *flags], pass_fds=[listener.fileno()]
         )
     try:
         yield url
@@ -53,7 +55,7 @@ async def test_results_errors_and_a_hang(scripted, shop):
     ctx, backend = scripted([calls, "done"])
     await react(ctx, "s", "u", tools=[shop], tool_timeout=1)
     assert len(backend.requests[0].tools) == 7  # four pages
-    assert [(r["is_error"], r["content"][:33]) for r in results(backend)] == [
+    assert [(r["is_error"], r["content"].partition("\n")[0][:33]) for r in results(backend)] == [
         (False, '{"café": 3}'),
         (True, "out of stock"),
         (True, "timed out after 1 s"),
@@ -157,45 +159,74 @@ async def test_a_failed_start_says_why_without_the_key(url):
         assert "sk-private" not in f"{raised.value} {server}"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_servers_load_from_the_usual_file(tmp_path, monkeypatch, encoding):
-    monkeypatch.setenv("SHOP_TOKEN", "abc")
-    servers = {
-        "files": {
-            "command": "npx",
-            "args": ["-y", "${NO_SUCH:-été}"],
-            "env": {"PORT": 80},
-            "autoApprove": [],
-        },
-        "shop": {"type": "http", "url": "http://127.0.0.1/mcp", "headers": {"X-Key": "${SHOP_TOKEN}"}},
-        "off": {"command": "x", "disabled": True},
-    }
-    path = tmp_path / "mcp.json"
-    path.write_text(
-        json.dumps({"mcpServers": servers}, ensure_ascii=False, indent=1), encoding, newline="\r\n"
-    )
-    files, shop = McpServer.load(path)
-    assert (files.name, files.command, files.args, files.env) == (
-        "files",
-        "npx",
-        ["-y", "été"],
-        {"PORT": "80"},
-    )
-    assert (shop.url, shop.headers) == ("http://127.0.0.1/mcp", {"X-Key": "abc"})
+DESK = str(Path(__file__).with_name("desk_server.py"))
 
 
-@pytest.mark.parametrize(
-    ("text", "reason"),
-    [
-        ("{", "not JSON"),
-        ("[]", "no 'mcpServers'"),
-        ('{"mcpServers": {"a": {}}}', "server 'a': .*command or a url"),
-        ('{"mcpServers": {"a": {"command": "x", "args": "-y"}}}', "'args' must be a list"),
-        ('{"mcpServers": {"a": {"command": "${NO_SUCH}"}}}', "NO_SUCH is not set"),
-        ('{"mcpServers": {"a": {"type": "sse", "url": "http://127.0.0.1"}}}', "SSE"),
-    ],
-)
-def test_a_wrong_file_names_the_fault(tmp_path, text, reason):
-    (tmp_path / "mcp.json").write_text(text)
-    with pytest.raises(ValueError, match=reason):
-        McpServer.load(tmp_path / "mcp.json")
+@pytest.fixture(scope="module")
+def desk():
+    """One process for all its tests. Each `McpServer` made from it has its own options."""
+    with http_shop(DESK) as address:
+        yield partial(McpServer, address)
+
+
+@one_loop
+async def test_a_tool_is_dangerous_unless_its_server_says_otherwise(scripted, desk, anyio_backend):
+    names = ["drop_table", "titled", "append", "count"]
+    ctx, backend = scripted([[*(call(name, table="t") for name in names), call("drop_table")], "done"] * 4)
+    with pytest.raises(ValueError, match=r"'drop_table', 'titled'.*approve=.*dangerous="):
+        await react(ctx, "s", "u", tools=[desk(only=names)])
+    assert not backend.requests
+    for options, asked_about in [
+        ({}, ["drop_table", "titled"]),
+        ({"dangerous": False}, []),
+        ({"dangerous": ["count"]}, ["count"]),
+        ({"trusted": ["titled"], "exclude": ["append"]}, ["drop_table"]),
+    ]:
+        asked = []
+        await react(ctx, "s", "u", tools=[desk(**options)], approve=lambda c, a=asked: bool(a.append(c.name)))
+        assert sorted(asked) == asked_about  # The call with no table is not asked about.
+    assert "unknown tool 'append'" in results(backend)[2]["content"]
+
+
+@one_loop
+async def test_all_that_a_server_says_reaches_the_model(scripted, desk, anyio_backend):
+    seen = []
+    calls = [call("report"), call("count", table="t"), call("link"), call("slow")]
+    ctx, backend = scripted([calls, "done", "again"], tools=[desk(dangerous=False)], on_event=seen.append)
+    history = Conversation()
+    await react(ctx, "s", "u", history=history)
+    assert [result["content"] for result in results(backend)] == [
+        'Found 1 row.\n{"rows": [{"id": 7}]}',
+        "3",
+        "[resource: file:///q3.pdf, q3, Third quarter]",
+        "done",
+    ]
+    assert [(e.call.name, e.done, e.total, e.message) for e in seen if isinstance(e, ToolProgress)] == [
+        ("slow", 1, 2, "half")
+    ]
+    await react(ctx, "", "u", history=history)
+    assert {request.messages[0]["content"] for request in backend.requests} == {"s\n\nTables are lower-case."}
+
+
+@one_loop
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_a_changed_tool_list_is_followed(scripted, anyio_backend, monkeypatch, mode):
+    monkeypatch.setattr("apollia_core.harness.mcp.connection.Client", partial(Client, mode=mode))
+    server = McpServer(sys.executable, [DESK], dangerous=False)
+
+    async def wait():
+        while not server.revision:
+            await anyio.sleep(0.01)
+
+    ctx, backend = scripted([[call("unlock"), call("wait")], call("extra"), "done"], tools=[server, wait])
+    await react(ctx, "s", "u", tool_timeout=20)
+    assert ["extra" in [tool.name for tool in r.tools] for r in backend.requests] == [False, True, True]
+    assert results(backend)[-1]["content"] == "extra"
+
+
+@one_loop
+async def test_an_sse_server_works(scripted, anyio_backend):
+    with http_shop(DESK, "sse") as address:
+        ctx, _ = scripted(tools=[McpServer(address.replace("/mcp", "/sse"), sse=True)])
+        async with ctx:
+            assert (await ctx.tools.call("count", {"table": "t"}))["content"] == "3"

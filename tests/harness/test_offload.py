@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from apollia_core import react
 from apollia_core.harness import ToolError, read_output
 from apollia_core.harness.tools.offload import SMALLEST_LIMIT, Offload
+from apollia_core.testing import ScriptedBackend
 from tests.harness.script import call, results
 
 
@@ -72,12 +73,36 @@ async def test_listing_the_reader_keeps_the_tools_the_same_throughout(scripted):
     assert backend.requests[-1].tool_choice == "none"  # The same long result still counts as a repeat.
 
 
+@pytest.mark.anyio
+@pytest.mark.parametrize(("context", "pages"), [(128_000, 0), (None, 3), (16_384, 3), (4096, 13)])
+async def test_results_and_pages_follow_the_context(scripted, context, pages):
+    lines = [f"{n:03} {'word ' * 19}" for n in range(200)]  # 20 KB
+
+    def read_file():
+        return "\n".join(lines)
+
+    def replies():
+        yield call("read_file")
+        while "199 word" not in (last := results(backend)[-1]["content"]) or "[Excerpt" in last:
+            line = re.search(r"More from line=(\d+)", last)
+            yield call("read_output", path="1.txt", line=int(line[1]) if line else 1)
+        yield "done"
+
+    ctx, backend = scripted(ScriptedBackend(replies(), context_length=context), tools=[read_file])
+    if context == 4096:  # Small pages, but no summary among the scripted replies.
+        await react(ctx, "s", "u", compact_above=10**6, offload_above=context // 2)
+    else:
+        await react(ctx, "s", "u")
+    assert len(results(backend)) - 1 <= pages
+    assert all(line in "".join(r["content"] for r in results(backend)) for line in lines)
+
+
 def test_the_reader_opens_no_other_file(offload, tmp_path):
-    saved = Path(path_in(offload.save("mine")))
+    saved = Path(path_in(offload.save("mine")[1]))
     other = Offload()
     (tmp_path / "private.txt").write_text("private")
     (saved.parent / "2.txt").write_text("planted")
-    for path in (tmp_path / "private.txt", saved.parent / "2.txt", path_in(other.save("theirs"))):
+    for path in (tmp_path / "private.txt", saved.parent / "2.txt", path_in(other.save("theirs")[1])):
         with pytest.raises(ToolError, match="not a saved tool result"):
             offload.read(str(path))
     other.close()
@@ -85,7 +110,7 @@ def test_the_reader_opens_no_other_file(offload, tmp_path):
 
 
 def test_search_is_literal_and_counts_lines(offload):
-    path = path_in(offload.save("a.c\r\nabc\r\nÉté (1)\r\nA.C"))
+    path = path_in(offload.save("a.c\r\nabc\r\nÉté (1)\r\nA.C")[1])
     assert offload.read(path, search="a.c") == "1: a.c\n4: A.C"
     assert offload.read(path, search="a.c", line=2) == "4: A.C"
     assert offload.read(path, search="été (") == "3: Été (1)"
@@ -107,7 +132,7 @@ def test_search_is_literal_and_counts_lines(offload):
 def test_following_the_pages_gives_the_whole_text(shapes):
     lines = [character * count for character, count in shapes]
     store = Offload()
-    excerpt = store.save("\n".join(lines) + "\n")
+    _, excerpt = store.save("\n".join(lines) + "\n")
     assert len(excerpt.encode()) < SMALLEST_LIMIT
     rebuilt, position = [""] * len(lines), {}
     while position is not None:

@@ -212,7 +212,7 @@ def test_a_models_call_past_the_parsers_limits(dialect, call):
 
 
 async def test_an_mcp_servers_endless_list_of_tools():
-    async def list_tools(cursor):
+    async def list_tools(cursor, cache_mode):
         return SimpleNamespace(tools=[], next_cursor="more")
 
     client = SimpleNamespace(server_capabilities=SimpleNamespace(tools={}), list_tools=list_tools)

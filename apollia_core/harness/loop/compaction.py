@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias
 
 from apollia_core.errors import BackendError, ContextOverflow
-from apollia_core.harness.loop.conversation import Conversation
+from apollia_core.harness.loop.conversation import Checked, Conversation
 from apollia_core.llm.estimates import message_tokens, tool_tokens
 from apollia_core.llm.messages import Normalised, normalise
 from apollia_core.types import LlmResponse, Message, ToolSpec
@@ -31,21 +31,39 @@ _HEADING = "Summary of the conversation so far:\n"
 class Window:
     """The messages of one task. Adding one and weighing them all take constant time."""
 
-    def __init__(self, conversation: Conversation, system: str, user: object, limit: int | None) -> None:
-        messages = normalise(conversation.messages)
-        opening = normalise([{"role": "system", "content": system}, {"role": "user", "content": user}])
-        if system:
-            messages[: _after_system(messages)] = opening[:1]
+    def __init__(
+        self, conversation: Conversation, system: Callable[[str], str], user: object, limit: int | None
+    ) -> None:
+        """`system` makes the system prompt from the one that was there. With no `user`, the task goes on."""
+        asked = [] if user is None else normalise([{"role": "user", "content": user}])
         self.limit = limit
         self._conversation = conversation
-        self._task = opening[-1]
         self._tool_weight = 0
         self._scale = 1.0
-        self._replace(messages)
+        # This comparison is of addresses only, unless the caller has changed the list.
+        if conversation.messages != self.messages:
+            self._replace(normalise(conversation.messages))
+        start = _after_system(self.messages)
+        earlier = self.messages[0]["content"] if start else ""
+        if (prompt := system(earlier)) != earlier:
+            opening = normalise([{"role": "system", "content": prompt}])
+            self._replace(Normalised([*opening, *self.messages[start:]]))
         if not conversation.transcript:
-            conversation.transcript += messages
-        for message in opening[1:]:
+            conversation.transcript += self.messages
+        for message in asked:
+            conversation.pending = []
             self.add(message)
+        self._is_new = bool(asked)
+        tasks = asked[-1:] or (message for message in reversed(self.messages) if message["role"] == "user")
+        self._task = next(iter(tasks), _RECAP)
+
+    @property
+    def messages(self) -> Normalised:
+        return self._conversation.checked.messages
+
+    @property
+    def _weight(self) -> int:
+        return self._conversation.checked.weight
 
     @property
     def tokens(self) -> int:
@@ -56,7 +74,12 @@ class Window:
         self.messages.append(message)
         self._conversation.messages.append(message)
         self._conversation.transcript.append(message)
-        self._weight += message_tokens(message)
+        self._conversation.checked.weight += message_tokens(message)
+
+    def take_back(self, count: int) -> None:
+        """Remove the last messages, for others to take their place."""
+        del self._conversation.transcript[-count:]
+        self._replace(Normalised(self.messages[:-count]))
 
     def offer(self, tools: Sequence[ToolSpec]) -> None:
         self._tool_weight = tool_tokens(tools)
@@ -68,7 +91,7 @@ class Window:
     def withdraw_unanswered_task(self) -> None:
         """After a failure at the first step, leave the conversation ready for another try."""
         for messages in (self._conversation.messages, self._conversation.transcript):
-            if messages and messages[-1] is self._task:
+            if self._is_new and messages and messages[-1] is self._task:
                 messages.pop()
 
     async def compact(self, summarise: Summarise, *, urgent: bool) -> tuple[int, str] | None:
@@ -76,6 +99,9 @@ class Window:
 
         On any failure the messages stay as they were. When `urgent`, only the last turn is spared.
         """
+        self._replace(self.messages)  # Weighed again: the caller may have shortened a message in place.
+        if not urgent and self.tokens <= (self.limit or 0):
+            return None
         limit = self.limit or self.tokens
         room = min(max(limit // 8, 64), 2048)
         start = _after_system(self.messages)
@@ -126,9 +152,8 @@ class Window:
         return cuts
 
     def _replace(self, messages: Normalised) -> None:
-        self.messages = messages
         self._conversation.messages[:] = messages
-        self._weight = sum(map(message_tokens, messages))
+        self._conversation.checked = Checked(messages, sum(map(message_tokens, messages)))
 
 
 def _after_system(messages: Sequence[Message]) -> int:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections import deque
+import math
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
 
 from apollia_core.errors import IncompleteOutput, StepLimitReached
 from apollia_core.harness.ctx import Ctx
-from apollia_core.harness.loop.calls import Approve, Runner, Turn
-from apollia_core.harness.loop.compaction import OPERATING_SHARE, Window
+from apollia_core.harness.loop.advice import Advice
+from apollia_core.harness.loop.approval import ApprovalNeeded, Approve
+from apollia_core.harness.loop.calls import Runner
+from apollia_core.harness.loop.compaction import Window
 from apollia_core.harness.loop.conversation import Conversation
+from apollia_core.harness.loop.repeats import Repeats
 from apollia_core.harness.loop.steps import Stepper
+from apollia_core.harness.loop.turn import Turn
 from apollia_core.harness.toolbox import DEFAULT_TIMEOUT, ToolSource
+from apollia_core.harness.tools.tool import in_thread
 from apollia_core.llm.request import Options
 from apollia_core.llm.schema import output_schema
 from apollia_core.types import LlmResponse
@@ -23,30 +28,29 @@ if TYPE_CHECKING:
 
 Model = TypeVar("Model", bound="BaseModel")
 
-_REPEATS, _LONGEST_CYCLE = 3, 3
+Task: TypeAlias = str | list[Any] | None
+
+_REPEATS = 3  # of a result, of a failure, or of an answer that does not fit its schema
+_DEFAULT_ADVICE = Advice()
 _ASK_FOR_ANSWER = "These calls keep giving the same results. Give your final answer now, from what you have."
 _ASK_FOR_JSON = "Now give your final answer as JSON."
+_ASK_AGAIN = "Your answer was not accepted: {}\nCorrect it, and give the whole JSON again."
 
 
 @overload
-async def react(
-    ctx: Ctx, system: str, user: str | list[Any], *, schema: None = None, **options: Any
-) -> str: ...
+async def react(ctx: Ctx, system: str, user: Task, *, schema: None = None, **options: Any) -> str: ...
 @overload
-async def react(
-    ctx: Ctx, system: str, user: str | list[Any], *, schema: type[Model], **options: Any
-) -> Model: ...
+async def react(ctx: Ctx, system: str, user: Task, *, schema: type[Model], **options: Any) -> Model: ...
 @overload
-async def react(
-    ctx: Ctx, system: str, user: str | list[Any], *, schema: Mapping[str, Any], **options: Any
-) -> Any: ...
+async def react(ctx: Ctx, system: str, user: Task, *, schema: Mapping[str, Any], **options: Any) -> Any: ...
 async def react(
     ctx: Ctx,
     system: str,
-    user: str | list[Any],
+    user: Task,
     *,
     tools: Iterable[ToolSource] | None = None,
     max_steps: int = 15,
+    max_repeats: int | None = 10,
     temperature: float | None = 0.3,
     history: Conversation | None = None,
     schema: Mapping[str, Any] | type[BaseModel] | None = None,
@@ -56,51 +60,81 @@ async def react(
     compact_above: int | None = None,
     offload_above: int | None = None,
     stream: bool = True,
+    advice: Advice = _DEFAULT_ADVICE,
     **options: Any,
 ) -> Any:
     """Return the model's final answer: text, or with `schema` the parsed value.
 
     `tools` defaults to the context's. `tool_choice` applies to the first step. `compact_above` is in tokens
     and `offload_above` in bytes; both follow the model's context by default. Other keywords, such as
-    `backend`, `max_tokens` and `seed`, go to each call of the model.
+    `backend`, `max_tokens` and `seed`, go to each call of the model. With no `user`, the task in
+    `history` goes on from where it stopped.
     """
     _check(
         history,
         max_steps,
+        max_repeats=max_repeats,
         tool_timeout=tool_timeout,
         compact_above=compact_above,
         offload_above=offload_above,
     )
     history = history or Conversation()
     expected = None if schema is None else output_schema(schema)
-    chosen = await ctx.tools.select(tools)
-    runner = Runner(ctx, chosen, approve=approve, timeout=tool_timeout, offload_above=offload_above)
+    if not isinstance(system, str):
+        raise ValueError(f"system must be a str, not {type(system).__name__}")
+    if user is None:
+        _check_resumable(history, approve)
+    selection = await ctx.tools.select(tools)
+    runner = Runner(
+        ctx,
+        selection,
+        history.outputs,
+        approve=approve,
+        advice=advice,
+        timeout=tool_timeout,
+        offload_above=offload_above,
+    )
+    if missing := ctx.offload.missing(history.outputs):
+        await in_thread(partial(ctx.offload.restore, missing))
     if ctx.offload and history.messages:
         runner.offer_reader()
-    if compact_above is None and (context := ctx.llm.context_length(options.get("backend"))):
-        compact_above = int(context * OPERATING_SHARE)
-    window = Window(history, system, user, compact_above)
+    window = Window(history, lambda earlier: runner.system_prompt(system or earlier), user, compact_above)
     settings: Any = {"temperature": temperature, **options}
     model = Stepper(ctx, history, window, runner, stream, settings)
 
+    async def play(turn: Turn) -> None:
+        try:
+            await runner.run(turn, window.limit)
+        finally:
+            for message in (turn.reply, *turn.results):
+                window.add(message)
+            history.pending = [turn.calls[index] for index in sorted(turn.waiting)]
+        if history.pending:
+            raise ApprovalNeeded(
+                f"waiting for approval of {[call.name for call in history.pending]}", history
+            )
+
     # Few backends can hold a reply to a schema while they allow calls, so the schema waits its turn.
-    ask: Options = {"tool_choice": tool_choice, "schema": None if chosen else schema}
-    outcomes: deque[object] = deque(maxlen=_REPEATS * _LONGEST_CYCLE)
+    ask: Options = {"tool_choice": tool_choice, "schema": None if selection.tools else schema}
+    if history.pending:
+        turn = Turn.resumed(window.messages, history.pending)
+        window.take_back(1 + len(turn.results))
+        await play(turn)
+        ask["tool_choice"] = "auto"
+    repeats, rounds = Repeats(), 1
     try:
         for step in range(1, max_steps + 1):
             response = await model.ask(step, **ask)
             if not response.tool_calls and not response.malformed_calls:
                 window.add(response.message)
                 break
-            turn = Turn(step, response)
-            try:
-                await runner.run(turn, window.limit)
-            finally:
-                for message in (turn.reply, *turn.results):
-                    window.add(message)
-            outcomes.append(turn.outcome)
-            if not _repeating(outcomes):
-                ask["tool_choice"] = "auto"
+            await play(turn := Turn.of(step, response))
+            before, rounds = rounds, repeats.add(turn.outcome)
+            stuck = rounds >= _REPEATS and (turn.failed or step + 1 == max_steps)
+            if not stuck and (rounds == 1 or rounds < (max_repeats or math.inf)):
+                ask = {"tool_choice": "auto", "schema": None if selection.tools else schema}
+                if before < _REPEATS <= rounds and advice.repeated_result:
+                    window.add({"role": "user", "content": advice.repeated_result})
             elif ask["tool_choice"] != "none":
                 window.add({"role": "user", "content": _ASK_FOR_ANSWER})
                 ask = {"tool_choice": "none", "schema": schema}
@@ -112,22 +146,31 @@ async def react(
 
     if expected is None:
         return _whole_text(response)
-    with suppress(IncompleteOutput):
-        return expected.parse(response)
-    window.add({"role": "user", "content": _ASK_FOR_JSON})
-    response = await model.ask(step + 1, tool_choice="none", schema=schema)
-    value = expected.parse(response)
-    window.add(response.message)
-    return value
+    misfit, tries = model.misfit, 1
+    if ask["schema"] is None:
+        try:
+            return expected.parse(response)
+        except IncompleteOutput as error:
+            misfit, tries = error, int(response.content.lstrip().startswith(("{", "[")))  # Prose is no try.
+    while misfit:
+        if tries == _REPEATS or (tries and response.stop_reason != "end_turn"):
+            raise misfit
+        words = _ASK_AGAIN.format(ctx.secrets.redact(str(misfit))) if tries else _ASK_FOR_JSON
+        window.add({"role": "user", "content": words})
+        step, tries = step + 1, tries + 1
+        response = await model.ask(step, tool_choice="none", schema=schema)
+        if response.tool_calls or response.malformed_calls:
+            raise IncompleteOutput("the model wrote a call in place of its answer", response)
+        window.add(response.message)
+        misfit = model.misfit
+    return response.parsed
 
 
-def _repeating(outcomes: deque[object]) -> bool:
-    """Whether the latest turns are one short cycle, gone through `_REPEATS` times."""
-    return any(
-        len(outcomes) >= _REPEATS * cycle
-        and all(outcomes[-back] == outcomes[-back - cycle] for back in range(1, (_REPEATS - 1) * cycle + 1))
-        for cycle in range(1, _LONGEST_CYCLE + 1)
-    )
+def _check_resumable(history: Conversation, approve: Approve | None) -> None:
+    if not history.messages or history.messages[-1].get("role") not in ("user", "tool"):
+        raise ValueError("user is None, but history has no unfinished task to go on with")
+    if history.pending and approve is None:
+        raise ValueError("history has calls that wait for approval, so react needs an approve= hook")
 
 
 def _whole_text(response: LlmResponse) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import aclosing
 from typing import Unpack
 
-from apollia_core.errors import BackendError, ContextOverflow
+from apollia_core.errors import BackendError, ContextOverflow, IncompleteOutput
 from apollia_core.harness.ctx import Ctx
 from apollia_core.harness.events import Compacted, StepFinished, StepStarted
 from apollia_core.harness.loop.calls import Runner
@@ -29,9 +29,13 @@ class Stepper:
         self._options = options
         self._offered: ToolSpecs | None = None
         self._retries = 0
+        self.misfit: IncompleteOutput | None = None
 
     async def ask(self, step: int, **options: Unpack[Options]) -> LlmResponse:
+        """The reply. One that does not fit its schema has no `parsed`, and leaves the reason in `misfit`."""
         window = self._window
+        if window.limit is None and (context := self._ctx.llm.context_length(self._options.get("backend"))):
+            window.limit = int(context * OPERATING_SHARE)  # A model that loads on first use tells it late.
         if self._offered is not self._runner.specs:
             self._offered = self._runner.specs
             window.offer(self._offered)
@@ -51,11 +55,14 @@ class Stepper:
                     raise
         window.calibrate(response.usage.prompt_tokens)
         self._ctx.events.emit(StepFinished(step, response))
+        if response.stop_reason == "refusal":
+            raise IncompleteOutput(f"the model refused to answer. {response.content}".rstrip(), response)
         return response
 
     async def _reply(self, step: int, options: Options) -> LlmResponse:
         events = self._ctx.events
         reply = self._ctx.llm.stream(self._window.messages, **options)
+        self.misfit = None
         try:
             async with aclosing(reply.events()) as pieces:
                 async for piece in pieces:
@@ -65,6 +72,10 @@ class Stepper:
                         events.emit_token(piece.text)
                     elif self._stream and isinstance(piece, ReasoningDelta):
                         events.emit_thought(piece.text, step=step)
+        except IncompleteOutput as error:
+            if error.response is not reply.response:  # From the caller's listener.
+                raise
+            self.misfit = error
         finally:
             if reply.response:
                 self._history.usage += reply.response.usage

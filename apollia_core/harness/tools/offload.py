@@ -7,18 +7,20 @@ import mmap
 import re
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from apollia_core.harness.tools.tool import ToolError
 
 # Sizes are in UTF-8 bytes, which follow tokens more closely than characters do.
-SMALLEST_LIMIT = 1200  # What an excerpt or a page takes, so neither is offloaded in turn.
+SMALLEST_LIMIT = 1200  # What an excerpt takes, so that it is not offloaded in turn.
+RESULT_LIMIT = ContextVar("result_limit", default=SMALLEST_LIMIT)  # for the running call; a page fills it
 _HEAD_LINES, _TAIL_LINES = 8, 4
 _EXCERPT_BYTES = 600
-_PAGE_LINES = 20
-_PAGE_BYTES = 1000
+_PAGE_MARGIN = 200  # for a line's number and the closing note
+_LONGEST_MATCH = 500
 _MATCH_BYTES = 160
 _BLOCK = 1 << 16
 
@@ -28,6 +30,7 @@ class Offload:
 
     def __init__(self) -> None:
         self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._files: dict[str, Path] = {}  # by the path that the model was told, perhaps by another context
         self._paths: dict[bytes, Path] = {}  # by digest: the same result reads the same, and is stored once
         self._lock = threading.Lock()
         self._closed = False
@@ -35,9 +38,24 @@ class Offload:
     def __len__(self) -> int:
         return len(self._paths)
 
-    def save(self, text: str) -> str:
-        """Store `text`, and return what stands for it in the context."""
+    def save(self, text: str) -> tuple[str, str]:
+        """Store `text`. Returns its path, and what stands for it in the context."""
         data = text.encode()
+        path = self._store(data)
+        self._files[str(path)] = path
+        lines = data.count(b"\n") + (not data.endswith(b"\n"))
+        note = f"[Excerpt. All {lines} lines ({len(data)} bytes) are in {path}; use read_output.]"
+        return str(path), f"{_excerpt(data, lines)}\n{note}"
+
+    def missing(self, outputs: Mapping[str, str]) -> dict[str, str]:
+        return {path: text for path, text in outputs.items() if path not in self._files}
+
+    def restore(self, outputs: Mapping[str, str]) -> None:
+        """Take over the results of another context, under the paths that they had there."""
+        for path, text in outputs.items():
+            self._files[path] = self._store(text.encode(errors="replace"))
+
+    def _store(self, data: bytes) -> Path:
         digest = hashlib.sha256(data).digest()
         with self._lock:
             if self._closed:
@@ -48,30 +66,33 @@ class Offload:
                 path.touch(mode=0o600)
                 path.write_bytes(data)
                 self._paths[digest] = path
-        lines = data.count(b"\n") + (not data.endswith(b"\n"))
-        note = f"[Excerpt. All {lines} lines ({len(data)} bytes) are in {path}; use read_output.]"
-        return f"{_excerpt(data, lines)}\n{note}"
+        return path
 
     def read(self, path: str, search: str = "", line: int = 1, offset: int = 0) -> str:
         # The model's text only chooses among our files; it is never opened as a path.
-        known = list(self._paths.values())
-        if (file := next((p for p in known if path in (str(p), p.name)), None)) is None:
-            latest = ", ".join(map(str, known[-3:])) or "none"
+        known = list(self._files)
+        if (name := next((p for p in reversed(known) if path in (p, Path(p).name)), None)) is None:
+            latest = ", ".join(known[-3:]) or "none"
             raise ToolError(f"{path!r} is not a saved tool result; the latest are: {latest}")
         if line < 1 or offset < 0:
             raise ToolError("line starts at 1 and offset at 0")
-        with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        size = RESULT_LIMIT.get() - _PAGE_MARGIN
+        with (
+            self._files[name].open("rb") as opened,
+            mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data,
+        ):
             start = _line_start(data, line)
             if start + offset >= _line_end(data, start) + 1:
                 raise ToolError(f"line {line} has only {_line_end(data, start) - start} bytes")
             if search:
-                return _page(_matches(data, search, line, start, start + offset)) or "no match"
-            return _page(_lines(data, line, start, start + offset))
+                return _page(_matches(data, search, line, start, start + offset), size) or "no match"
+            return _page(_lines(data, line, start, start + offset, size), size)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             self._paths.clear()
+            self._files.clear()
             if self._folder:
                 self._folder.cleanup()
 
@@ -109,24 +130,24 @@ def _shorten(line: bytes, width: int) -> str:
 _Row = tuple[int, int, str]
 
 
-def _page(rows: Iterator[_Row]) -> str:
+def _page(rows: Iterator[_Row], limit: int) -> str:
     shown: list[str] = []
     size = 0
     for line, offset, text in rows:
         row = f"{line}{f'+{offset}' if offset else ''}: {text}"
         size += len(row.encode()) + 1
-        if shown and (size > _PAGE_BYTES or len(shown) == _PAGE_LINES):
+        if shown and size > limit:
             shown.append(f"[More from line={line}{f', offset={offset}' if offset else ''}.]")
             break
         shown.append(row)
     return "\n".join(shown)
 
 
-def _lines(data: mmap.mmap, line: int, start: int, position: int) -> Iterator[_Row]:
+def _lines(data: mmap.mmap, line: int, start: int, position: int, limit: int) -> Iterator[_Row]:
     while position < len(data):
         position = _character_start(data, position)
-        piece = data[position : _character_start(data, position + _PAGE_BYTES)]
-        text, newline, _ = piece.partition(b"\n")
+        end = data.find(b"\n", position, position + limit) + 1 or _character_start(data, position + limit)
+        text, newline, _ = data[position:end].partition(b"\n")
         yield line, position - start, text.decode().removesuffix("\r")
         position += len(text) + len(newline)
         if newline:
@@ -145,7 +166,7 @@ def _matches(data: mmap.mmap, search: str, line: int, start: int, position: int)
             line, start = line + newlines, data.rfind(b"\n", counted, first) + 1
         counted = first
         left = _character_start(data, max(start, position, first - _MATCH_BYTES // 2))
-        right = _character_start(data, min(last, left + _PAGE_BYTES // 2) + _MATCH_BYTES)
+        right = _character_start(data, min(last, left + _LONGEST_MATCH) + _MATCH_BYTES)
         text = data[left:right].partition(b"\n")[0]
         yield line, left - start, text.decode().removesuffix("\r")
         position = max(last, left + len(text))
