@@ -18,6 +18,7 @@ from apollia_core.errors import ApolliaError
 SUITES = {
     "fleet": "Many tool calls over two tool sets.",
     "agents": "Concurrent multi-step react loops.",
+    "tasks": "Multi-step tasks solved, and the time for each.",
     "decode": "One stream of prose at several depths.",
     "restart": "The first token after a restart, with the prefix cache on disk.",
     "gpu": "64 sampled streams, for a GPU.",

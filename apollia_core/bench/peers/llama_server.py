@@ -24,6 +24,7 @@ _SHORTHANDS = {
     "ngram-mod": "--spec-type ngram-mod --spec-ngram-mod-n-match {} --spec-ngram-mod-n-max {} "
     "--spec-ngram-mod-n-min 1",
 }
+_SLOTS = re.compile(r"(?:-np|--parallel) (\d+)")
 _DEFAULT_SLOTS = 4
 _TOOLSETS = 2
 
@@ -68,20 +69,29 @@ class LlamaServer:
 
     @contextmanager
     def start(self, setup: Setup) -> Iterator[Running]:
+        with self.serve(setup) as (url, pid):
+            connect = partial(_Connection, url, self._slots if _PINNED in shlex.split(self.setting) else 0)
+            yield Running(partial(open_session, setup, connect), pid)
+
+    @property
+    def _slots(self) -> int:
+        given = _SLOTS.search(self.setting)
+        return int(given[1]) if given else _DEFAULT_SLOTS
+
+    @contextmanager
+    def serve(self, setup: Setup) -> Iterator[tuple[str, int]]:
+        """The running server's address and process id."""
         if self.program is None:
             raise Skipped("not found: see --llama-server, and scripts/build-peers.sh to build it")
         words = shlex.split(self.setting)
         flags = [flag for word in words if word != _PINNED for flag in _expand(word)]
-        given = re.search(r"(?:-np|--parallel) (\d+)", self.setting)
-        slots = int(given[1]) if given else _DEFAULT_SLOTS
-        unified = not given or "-kvu" in flags
-        cache = setup.cache_for(min(slots, setup.in_flight) if unified else slots)
+        unified = not _SLOTS.search(self.setting) or "-kvu" in flags
+        cache = setup.cache_for(min(self._slots, setup.in_flight) if unified else self._slots)
         port = free_port()
         url = f"http://{HOST}:{port}"
         fixed = f"--host {HOST} --port {port} --offline -t {setup.threads} -c {cache}".split()
         with serving([self.program, "-m", setup.model, *fixed, *flags], f"{url}/health") as pid:
-            connect = partial(_Connection, url, slots if _PINNED in words else 0)
-            yield Running(partial(open_session, setup, connect), pid)
+            yield url, pid
 
 
 def _expand(word: str) -> list[str]:
