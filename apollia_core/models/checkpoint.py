@@ -40,7 +40,7 @@ class Checkpoint:
         """The content of a JSON file, or an empty dict if the model has no such file."""
         path = self.folder / name
         try:
-            return json.loads(path.read_text("utf-8")) if path.is_file() else {}
+            return json.loads(path.read_text("utf-8-sig")) if path.is_file() else {}
         except ValueError as error:
             raise ModelLoadError(f"{path} is damaged: {error}") from error
 

@@ -26,6 +26,8 @@ _ENDING_ROLES = (
 def write_generation(checkpoint: Checkpoint, writer: gguf.GGUFWriter, vocabulary_size: int) -> None:
     """Call after the vocabulary is written: its end tokens keep their roles."""
     settings = checkpoint.settings(_FILE)
+    if not isinstance(settings, dict):
+        raise ValueError(f"{_FILE} must hold a JSON object")
     _write_sampling(settings, writer)
     if suppressed := _token_ids(settings, "suppress_tokens", vocabulary_size):
         writer.add_array(_SUPPRESS_TOKENS, suppressed)

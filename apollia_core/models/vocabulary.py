@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import base64
+import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import gguf
@@ -59,13 +62,22 @@ def write_vocabulary(checkpoint: Checkpoint, writer: gguf.GGUFWriter, *, padded_
     writer.add_token_types([int(token.kind) for token in listed])
     writer.add_token_scores([token.score for token in listed])
 
-    roles = ("bos", "eos", "unk", "sep", "pad", "mask")
-    special = gguf.SpecialVocab(checkpoint.folder, byte_level, special_token_types=roles, n_vocab=size)
+    special = _special_vocabulary(checkpoint, size, with_merges=byte_level)
     special.chat_template = _template_files(checkpoint) or special.chat_template
     if byte_level:  # Unless told, llama.cpp guesses from the splitter whether text starts with this token.
         special.add_special_token.setdefault("bos", False)
     special.add_to_gguf(writer, quiet=True)
     return size
+
+
+def _special_vocabulary(checkpoint: Checkpoint, size: int, *, with_merges: bool) -> gguf.SpecialVocab:
+    """gguf opens the files itself and refuses a byte order mark, so it gets copies without one."""
+    roles = ("bos", "eos", "unk", "sep", "pad", "mask")
+    with TemporaryDirectory() as copies:
+        for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.json"):
+            if (file := checkpoint.folder / name).is_file():
+                Path(copies, name).write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
+        return gguf.SpecialVocab(copies, with_merges, special_token_types=roles, n_vocab=size)
 
 
 def _template_files(checkpoint: Checkpoint) -> list[dict[str, str]]:

@@ -133,6 +133,15 @@ def test_safetensors_are_converted_once(hub, tmp_path):
     assert hub.requests == []
 
 
+def test_a_file_that_the_first_release_converted_is_used_as_it_is(hub, cache, checkpoint):
+    entry = cache / "models-v1" / "hub" / "owner" / "tiny"
+    entry.mkdir(parents=True)
+    stored = shutil.copy(resolve(checkpoint), entry / "tiny-Q8_0.gguf")
+    (entry / "default.path").write_text("tiny-Q8_0.gguf")
+    assert resolve(REPOSITORY) == stored
+    assert hub.requests == []
+
+
 def test_another_quantisation_is_made_offline(hub, monkeypatch):
     write_checkpoint(hub.folder)
     resolve(REPOSITORY)

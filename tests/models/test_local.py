@@ -52,12 +52,13 @@ def test_a_checkpoint_is_converted_once_until_it_changes(checkpoint):
     assert resolve(checkpoint) != first
 
 
-def test_a_byte_order_mark_in_the_settings_is_named(tmp_path):
+def test_a_byte_order_mark_in_the_settings_changes_nothing(checkpoint, tmp_path):
     marked = write_checkpoint(tmp_path / "marked" / "tiny")
+    for folder in (checkpoint, marked):
+        (folder / "generation_config.json").write_text('{"top_k": 20}')
     for file in marked.glob("*.json"):
         file.write_bytes(codecs.BOM_UTF8 + file.read_bytes())
-    with pytest.raises(ModelLoadError, match="BOM"):
-        resolve(marked)
+    assert resolve(marked).read_bytes() == resolve(checkpoint).read_bytes()
 
 
 def test_a_gguf_file_or_its_folder_is_used_where_it_is(checkpoint, tmp_path):
@@ -104,6 +105,12 @@ def test_a_truncated_file_is_named(checkpoint, cache, name):
     with pytest.raises(ModelLoadError, match=f"{name} is damaged"):
         resolve(checkpoint)
     assert leftovers(cache) == []
+
+
+def test_generation_settings_must_be_an_object(checkpoint):
+    (checkpoint / "generation_config.json").write_text("[]")
+    with pytest.raises(ModelLoadError, match="must hold a JSON object"):
+        resolve(checkpoint)
 
 
 def test_a_failed_write_leaves_nothing(checkpoint, cache):
