@@ -77,7 +77,7 @@ async def test_each_judge_takes_the_right_solution_and_no_wrong_one(domain):
         ("**47** EUR", True),
         ("147", False),
         ("47.5", False),
-        ("O-3-47", False),
+        ("O-3\u201147", False),
     ],
 )
 def test_a_fact_is_a_whole_word_or_number(tmp_path, answer, holds):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sqlite3
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -63,6 +64,7 @@ def fault(task: Task, world: World, answer: str) -> str | None:
         return "the final state is wrong"
     if not answer.strip():
         return "the answer is empty"
+    answer = re.sub("[\u2010-\u2013]", "-", unicodedata.normalize("NFKC", answer))  # Models typeset.
     for fact in task.facts:
         if not re.search(rf"(?<!\w)(?<!\d[.,-])(?:{fact})(?!\w|[.,]\d)", answer, re.IGNORECASE):
             return f"the answer lacks {'a refusal' if fact == DECLINES else fact}"
