@@ -3,9 +3,24 @@
 from __future__ import annotations
 
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("APOLLIA_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "apollia_core"
+
+
+def processor_name() -> str:
+    """Linux names an x86 processor, and numbers an Arm one."""
+    with suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        return "; ".join(sorted({line for line in lines if line.startswith(("model", "CPU part"))}))
+    return platform.processor()
 
 
 def _cgroup_files(root: Path, controller: str, name: str) -> Iterator[Path]:

@@ -11,15 +11,10 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+from apollia_core.machine import cache_root
 from apollia_core.models.gguf_files import parts_of
 
 _LAYOUT = "models-v1"  # Changes only if files from an earlier converter can no longer be used.
-
-
-def cache_root() -> Path:
-    if chosen := os.environ.get("APOLLIA_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "apollia_core"
 
 
 def _locked(path: Path) -> AbstractContextManager[object]:

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
-from apollia_core.models.cache import cache_root
+from apollia_core.machine import cache_root
 
 _VOCABULARIES = {
     f"ggml-vocab-{name}.gguf" for name in ("qwen35", "llama-bpe", "llama-spm", "gemma-4", "phi-3")

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from apollia_core.bench.report.results import Metric, Report, Result, Settings
-from apollia_core.models.cache import cache_root
+from apollia_core.machine import cache_root
 
 FORMAT = 1
 

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from apollia_core.machine import default_threads
-from apollia_core.models.cache import cache_root
+from apollia_core.machine import cache_root, default_threads
 
 Vectors = NDArray[np.float32]
 
