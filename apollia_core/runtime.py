@@ -17,7 +17,7 @@ from apollia_core.llm.blocking import BackgroundLoop, BlockingLlm
 from apollia_core.llm.budget import Budget, BudgetMeter
 from apollia_core.llm.proxy import LlmProxy
 from apollia_core.llm.router import LOCAL, LlmRouter
-from apollia_core.types import Stats
+from apollia_core.types import Optimisations, Stats
 
 if TYPE_CHECKING:
     from apollia_core.backends.local import Local
@@ -131,7 +131,14 @@ class Runtime:
         embedder = self._embedders.get(str(model))
         if embedder is None:
             threads, layers = self._engine.get("threads"), self._engine.get("gpu_layers")
-            embedder = Embedder(model, threads=threads, gpu_layers=layers, compute_lock=self._compute_lock)
+            own_kernels = self._engine.get("optimisations", Optimisations()).kernels
+            embedder = Embedder(
+                model,
+                threads=threads,
+                gpu_layers=layers,
+                compute_lock=self._compute_lock,
+                own_kernels=own_kernels,
+            )
             embedder = self._embedders.setdefault(str(model), embedder)
         self._router.ensure_open()  # Last, so that none is given out that `close` has not seen.
         return embedder

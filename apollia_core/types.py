@@ -180,6 +180,8 @@ class Stats:
     cache_tokens: int = 0
     threads: int = 0
     kernels: str = ""  # the instruction set of our kernels, or why llama.cpp's are in use
+    kernel_share: float = 0.0  # of the multiplications in matrix products and attention, done by our kernels
+    kernel_fallbacks: dict[str, float] = field(default_factory=dict)  # llama.cpp's share, by the reason
     prefix_reuse: bool = False
     drafting: Literal["on", "lone requests", "off"] = "off"  # Recurrent models draft for a lone request only.
     checkpoints: int = 0  # held now, for a model whose state cannot be cut at any token

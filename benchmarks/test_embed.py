@@ -26,7 +26,7 @@ def test_embed_many_is_faster_than_llama_cpp_python(options, times):
 
 @each_peer
 def test_that_fails_without_our_kernels(monkeypatch, options, times):
-    monkeypatch.setattr(kernels, "install", lambda *_: kernels.Kernels("llama.cpp"))
+    monkeypatch.setattr(kernels, "install", lambda *_: kernels.SWITCHED_OFF)
     with pytest.raises(TooSlow):
         test_embed_many_is_faster_than_llama_cpp_python(options, times)
 

@@ -50,6 +50,7 @@ def build(packages: list[str], flags: list[str]) -> None:
         # Python's own -fwrapv would hide signed overflow.
         extension.extra_compile_args = [*extension.extra_compile_args, level, "-g1", "-fno-wrapv", *flags]
         extension.extra_link_args = flags
+        extension.sources = [str(path) for pattern in extension.sources for path in Path().glob(pattern)]
         if "csrc" in extension.include_dirs:
             extension.depends += map(str, Path("csrc").rglob("*.h"))
     distribution = Distribution({"ext_modules": extensions, "packages": []})

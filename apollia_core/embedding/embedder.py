@@ -86,6 +86,7 @@ class Embedder:
         threads: int | None = None,
         gpu_layers: int | None = None,
         compute_lock: threading.Lock | None = None,
+        own_kernels: bool = True,
     ) -> None:
         reference = os.fspath(model_ref)
         # Absolute, because a memory store records it and may be reopened from another folder.
@@ -93,6 +94,7 @@ class Embedder:
         self._reference = os.path.abspath(reference) if local else reference
         self._threads = threads
         self._gpu_layers = gpu_layers
+        self._own_kernels = own_kernels
         self._compute_lock = compute_lock or nullcontext()
         self._path: Path | None = None
         self._lifetime: Lifetime[EmbeddingModel] = Lifetime(self._load)
@@ -166,7 +168,9 @@ class Embedder:
 
         assert self._path
         threads = self._threads or default_threads()
-        return EmbeddingModel(self._path, threads=threads, gpu_layers=self._gpu_layers)
+        return EmbeddingModel(
+            self._path, threads=threads, gpu_layers=self._gpu_layers, own_kernels=self._own_kernels
+        )
 
     def _work(self) -> None:
         calls: deque[_Call] = deque()

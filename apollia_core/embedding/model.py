@@ -8,6 +8,7 @@ from pathlib import Path
 
 from apollia_core.errors import ModelLoadError
 from apollia_core.libllama.encoder import Encoder
+from apollia_core.libllama.kernels import replaces_repacking
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.models import embedding_keys
@@ -32,8 +33,9 @@ _PREFIXES = (
 
 
 class EmbeddingModel:
-    def __init__(self, path: Path, *, threads: int, gpu_layers: int | None) -> None:
-        self._model = model = Model(path, gpu_layers=gpu_layers)
+    def __init__(self, path: Path, *, threads: int, gpu_layers: int | None, own_kernels: bool) -> None:
+        repack = not (own_kernels and replaces_repacking(path, threads))
+        self._model = model = Model(path, gpu_layers=gpu_layers, repack=repack)
         try:
             own_window = int(model.metadata(embedding_keys.WINDOW) or _MAX_WINDOW)
             self.window = min(own_window, model.trained_context, _MAX_WINDOW)
@@ -48,7 +50,8 @@ class EmbeddingModel:
             self._room = self.window - len(self._opening) - len(self._closing)
             if self._room <= max(map(len, self._repeated.values())):
                 raise ModelLoadError(f"{path} has a window of {self.window} tokens, which holds no text")
-            self.encoder = Encoder(model, max_tokens=max(self.window, self.batch_tokens), threads=threads)
+            max_tokens = max(self.window, self.batch_tokens)
+            self.encoder = Encoder(model, max_tokens=max_tokens, threads=threads, own_kernels=own_kernels)
         except BaseException:
             model.close()
             raise

@@ -26,13 +26,15 @@ class Engine:
 
     def __init__(self, context: Context, cache: KvCache, drafter: Drafter | None) -> None:
         self._stats = Stats(cache_tokens=context.capacity, threads=context.threads, kernels=context.kernels)
+        self._kernel_shares = context.kernel_shares
         self._scheduler = Scheduler(context, cache, drafter, self._stats, self._resume)
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="apollia-engine", daemon=True)
         self._thread.start()
 
     def stats(self) -> Stats:
-        return replace(self._stats)
+        ours, others = self._kernel_shares()
+        return replace(self._stats, kernel_share=ours, kernel_fallbacks=others)
 
     def submit(self, job: Job) -> None:
         self._commands.put(partial(self._scheduler.add, job))

@@ -36,11 +36,11 @@ class LoadedModel:
         self._switches = switches = settings.get("optimisations", Optimisations())
         with ExitStack() as stack:
             path = resolve(reference)
-            repack = not (switches.kernels and kernels.replaces_repacking(path))
+            threads = settings.get("threads") or default_threads()
+            repack = not (switches.kernels and kernels.replaces_repacking(path, threads))
             model = Model(path, gpu_layers=settings.get("gpu_layers"), repack=repack)
             stack.callback(model.close)
             self.context_length, cache_tokens = token_limits(model, settings)
-            threads = settings.get("threads") or default_threads()
             sequences = sequence_count(model, threads, compute_lock)
             context = Context(
                 model, cache_tokens, sequences, threads, compute_lock, own_kernels=switches.kernels

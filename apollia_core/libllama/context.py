@@ -56,9 +56,7 @@ class Context:
         params.n_threads = params.n_threads_batch = threads
         params.kv_unified = params.no_perf = True
         params.swa_full = True  # llama.cpp never reuses a shared cell, however far behind the window.
-        self._kernels = (
-            kernels.install(params, model) if own_kernels else kernels.Kernels("llama.cpp (chosen)")
-        )
+        self._kernels = kernels.install(params, model) if own_kernels else kernels.SWITCHED_OFF
         with captured_errors() as errors:
             self._pointer = api.llama_init_from_model(model.pointer, params)
         if not self._pointer:
@@ -91,6 +89,10 @@ class Context:
     @property
     def kernels(self) -> str:
         return self._kernels.description
+
+    def kernel_shares(self) -> tuple[float, dict[str, float]]:
+        """Any thread may ask."""
+        return self._kernels.shares()
 
     def decode(self) -> float:
         """Evaluate `batch`, and return the seconds that it took."""

@@ -27,7 +27,7 @@ class Encoder:
 
     MAX_SEQUENCES = 64
 
-    def __init__(self, model: Model, *, max_tokens: int, threads: int) -> None:
+    def __init__(self, model: Model, *, max_tokens: int, threads: int, own_kernels: bool) -> None:
         self._model = model
         self.dimensions = model.embedding_size
         capacity = max(max_tokens, self.MAX_SEQUENCES)
@@ -37,7 +37,7 @@ class Encoder:
         params.n_threads = params.n_threads_batch = threads
         params.embeddings = params.kv_unified = params.no_perf = True
         params.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_ENABLED
-        self._kernels = kernels.install(params, model)
+        self.kernels = kernels.install(params, model) if own_kernels else kernels.SWITCHED_OFF
         with captured_errors() as errors:
             self._context = api.llama_init_from_model(model.pointer, params)
         if not self._context:

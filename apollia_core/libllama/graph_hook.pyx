@@ -8,23 +8,19 @@ custom operation, and the answer is always "not needed", so the graph still runs
 threads. Graphs are reused with the same shapes, so a rewritten node stays valid.
 """
 
-from libc.stdint cimport int32_t, int64_t, uintptr_t
+from libc.stdint cimport INT32_MAX, int32_t, int64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
 from apollia_core.libllama.simd cimport (
     APOLLIA_HEAD_STEP,
     APOLLIA_MAX_HEAD,
-    APOLLIA_PANEL,
-    APOLLIA_Q4_K,
-    APOLLIA_Q5_K,
-    APOLLIA_Q6_K,
-    APOLLIA_Q8_0,
+    APOLLIA_ROW_STEP,
     apollia_attention,
-    apollia_format,
     apollia_kernels,
     apollia_matmul,
-    choose_kernels,
+    apollia_thread,
+    kernels_named,
 )
 
 
@@ -34,8 +30,29 @@ cdef extern from "<stdbool.h>":
 cdef enum:
     F32 = 0
     F16 = 1
+    I32 = 26
+    TYPES = 64  # More than ggml has.
     OP_NONE = 0
     ALL_THREADS = -1
+
+cpdef enum:
+    FEW_TOKENS = 3  # Up to here a product is bound by memory, and another kernel may be the faster.
+
+cdef enum Outcome:
+    TAKEN, NO_FORMAT, REPACKED, SLOWER, ODD_PRODUCT, NO_PRODUCTS, ODD_ATTENTION, ELSEWHERE, NO_MEMORY
+    OUTCOMES
+
+REASONS = {
+    TAKEN: "",
+    NO_FORMAT: "no kernel for {} weights",
+    REPACKED: "llama.cpp repacked the {} weights",
+    SLOWER: "llama.cpp's {} kernel is faster on this CPU",
+    ODD_PRODUCT: "{} products of an unsupported shape",
+    NO_PRODUCTS: "no matrix kernels for this CPU, or llama.cpp was built with another backend",
+    ODD_ATTENTION: "an unsupported kind of attention",
+    ELSEWHERE: "tensors outside main memory",
+    NO_MEMORY: "no memory for the kernels' scratch space",
+}
 
 ctypedef void (*CustomFunction)(Tensor *, int, int, void *) noexcept nogil
 ctypedef c_bool (*BufferIsHost)(void *) noexcept nogil
@@ -45,6 +62,7 @@ cdef struct CustomParams:
     int tasks
     void *hook
     float scale  # Ours: ggml reads only the fields above.
+    double work
 
 cdef struct AttentionParams:
     float scale, max_bias, soft_cap
@@ -77,9 +95,12 @@ cdef struct Scratch:
 cdef struct Hook:
     const apollia_kernels *kernels
     BufferIsHost buffer_is_host
-    int attention_op, matmul_op, custom_op, threads
+    int attention_op, dense_op, experts_op, custom_op, threads
+    bint multiplies
+    char is_slower[TYPES][2][2]  # By whether the weights are experts, and whether the tokens are few.
     Scratch attention, matmul
     size_t adopted
+    double work[<int>OUTCOMES][TYPES]  # Multiplications so far.
     void *key_buffer
 
 
@@ -87,11 +108,11 @@ cdef bint reserve(Scratch *scratch, size_t size) noexcept nogil:
     if size <= scratch.size:
         return True
     size += size // 2
-    cdef void *allocation = calloc(size + 64, 1)
+    cdef void *allocation = calloc(size + 128, 1)
     if allocation == NULL:
         return False
     free(scratch.allocation)
-    scratch[0] = Scratch(allocation, <char *>((<uintptr_t>allocation + 63) & ~<uintptr_t>63), size)
+    scratch[0] = Scratch(allocation, <char *>((<uintptr_t>allocation + 127) & ~<uintptr_t>127), size)
     return True
 
 
@@ -109,6 +130,7 @@ cdef apollia_attention attention_of(const Tensor *node, float scale) noexcept no
     cdef apollia_attention a
     a.q, a.k, a.v, a.mask, a.out = q.data, k.data, v.data, mask.data, <float *>node.data
     a.cells = <int32_t *>node.src[5].data if node.src[5] != NULL else NULL
+    a.sinks = <float *>node.src[4].data if node.src[4] != NULL else NULL
     a.key_size, a.rows, a.heads, a.slices = q.ne[0], q.ne[1], q.ne[2], q.ne[3]
     a.cell_count, a.kv_heads, a.value_size, a.columns = k.ne[1], k.ne[2], v.ne[0], mask.ne[0]
     a.q_row, a.q_head, a.q_slice = q.nb[1], q.nb[2], q.nb[3]
@@ -121,28 +143,37 @@ cdef apollia_attention attention_of(const Tensor *node, float scale) noexcept no
 cdef apollia_matmul matmul_of(const Tensor *node) noexcept nogil:
     cdef Tensor *weights = node.src[0]
     cdef Tensor *inputs = node.src[1]
-    return apollia_matmul(
-        weights.data, inputs.data, <float *>node.data,
-        weights.ne[0], weights.ne[1], inputs.ne[1] * inputs.ne[2], inputs.nb[1], weights.nb[1],
-        <apollia_format>weights.type,
-    )
+    cdef Tensor *choices = node.src[2]
+    cdef apollia_matmul m
+    m.weights, m.input, m.out, m.type = weights.data, inputs.data, <float *>node.data, weights.type
+    m.depth, m.rows, m.experts = weights.ne[0], weights.ne[1], weights.ne[2]
+    m.input_stride = inputs.nb[1] if inputs.ne[1] > 1 else inputs.nb[2]
+    if choices == NULL:  # Recurrent layers give each sequence a plane, which is just more tokens.
+        m.choices, m.choices_stride = NULL, 0
+        m.tokens, m.slots, m.inputs_per_token = inputs.ne[1] * inputs.ne[2], 1, 1
+    else:
+        m.choices, m.choices_stride = choices.data, choices.nb[1]
+        m.tokens, m.slots, m.inputs_per_token = choices.ne[1], choices.ne[0], inputs.ne[1]
+    return m
+
+
+cdef apollia_thread thread_of(Hook *hook, Scratch *scratch, int index, int count) noexcept nogil:
+    """OpenMP may grant fewer threads than the scratch memory was planned for."""
+    return apollia_thread(index, min(count, hook.threads), hook.threads, scratch.aligned)
 
 
 cdef void run_attention(Tensor *node, int thread, int threads, void *user_data) noexcept nogil:
     cdef Hook *hook = <Hook *>user_data
     cdef apollia_attention a = attention_of(node, custom_params(node).scale)
-    # OpenMP may grant fewer threads than the scratch memory was planned for.
-    while thread < hook.threads:
-        hook.kernels.attention(&a, thread, hook.threads, hook.attention.aligned)
-        thread += threads
+    if thread < hook.threads:
+        hook.kernels.attention(&a, thread_of(hook, &hook.attention, thread, threads))
 
 
 cdef void run_matmul(Tensor *node, int thread, int threads, void *user_data) noexcept nogil:
     cdef Hook *hook = <Hook *>user_data
     cdef apollia_matmul m = matmul_of(node)
-    while thread < hook.threads:
-        hook.kernels.matmul(&m, thread, hook.threads, hook.matmul.aligned)
-        thread += threads
+    if thread < hook.threads:
+        hook.kernels.matmul(&m, thread_of(hook, &hook.matmul, thread, threads))
 
 
 cdef bint is_head_size(int64_t size) noexcept nogil:
@@ -158,7 +189,8 @@ cdef bint supports_attention(const Tensor *node) noexcept nogil:
         # Without ALiBi, a mask that is an input of the graph holds only 0 and -inf.
         mask != NULL and mask.op == OP_NONE and mask.type == F16
         and node.params.attention.max_bias == 0 and node.params.attention.soft_cap == 0
-        and node.src[4] == NULL and node.src[6] == NULL  # No sinks, and nothing newer than this code.
+        and (node.src[4] == NULL or node.src[4].type == F32)
+        and node.src[6] == NULL  # Nothing newer than this code.
         and q.type == F32 and k.type == F16 and v.type == F16
         and q.nb[0] == 4 and k.nb[0] == 2 and v.nb[0] == 2
         and is_head_size(k.ne[0]) and is_head_size(v.ne[0])
@@ -169,18 +201,21 @@ cdef bint supports_attention(const Tensor *node) noexcept nogil:
     )
 
 
-cdef bint supports_matmul(const Tensor *node) noexcept nogil:
+cdef bint supports_matmul(const Tensor *node, int depth_step) noexcept nogil:
     cdef Tensor *weights = node.src[0]
     cdef Tensor *inputs = node.src[1]
+    cdef Tensor *choices = node.src[2]
     return (
-        <apollia_format>weights.type in (APOLLIA_Q8_0, APOLLIA_Q4_K, APOLLIA_Q5_K, APOLLIA_Q6_K)
-        and inputs.type == F32 and node.type == F32
-        and weights.extra == NULL and weights.op == OP_NONE  # Stored rows: neither repacked nor a view.
-        and node.params.words[1] == 0  # No hint that changes the meaning.
-        and weights.ne[1] % APOLLIA_PANEL == 0 and weights.ne[2] * weights.ne[3] == 1
-        and inputs.nb[0] == 4 and inputs.ne[1] * inputs.ne[2] > 0 and inputs.ne[3] == 1
-        # Recurrent layers give each sequence a plane. Evenly spaced, they are just more columns.
-        and (inputs.ne[2] == 1 or inputs.nb[2] == inputs.nb[1] * <size_t>inputs.ne[1])
+        inputs.type == F32 and node.type == F32 and weights.op == OP_NONE  # Stored rows, not a view.
+        and node.params.words[1] == 0 and node.src[3] == NULL  # Nothing that changes the meaning.
+        and weights.ne[0] % depth_step == 0 and weights.ne[1] % APOLLIA_ROW_STEP == 0 and weights.ne[3] == 1
+        and inputs.nb[0] == 4 and inputs.ne[3] == 1 and 0 < node.ne[1] * node.ne[2] <= INT32_MAX
+        # Input vectors are evenly spaced.
+        and (inputs.ne[1] == 1 or inputs.ne[2] == 1 or inputs.nb[2] == inputs.nb[1] * <size_t>inputs.ne[1])
+        and (
+            weights.ne[2] == 1 if choices == NULL
+            else choices.type == I32 and choices.nb[0] == 4 and inputs.ne[1] in (1, choices.ne[0])
+        )
     )
 
 
@@ -192,27 +227,62 @@ cdef bint is_on_host(Hook *hook, const Tensor *node) noexcept nogil:
     return node.buffer == NULL or hook.buffer_is_host(node.buffer)
 
 
-cdef void adopt(Hook *hook, Tensor *node, CustomFunction function) noexcept nogil:
-    cdef CustomParams params = CustomParams(function, ALL_THREADS, hook, node.params.attention.scale)
-    memcpy(&node.params, &params, sizeof(params))
-    node.op = hook.custom_op
-    hook.adopted += 1
+cdef Outcome prepare_attention(Hook *hook, const Tensor *node) noexcept nogil:
+    if not supports_attention(node):
+        return ODD_ATTENTION
+    if not is_on_host(hook, node):
+        return ELSEWHERE
+    cdef apollia_attention a = attention_of(node, 0)
+    if not reserve(&hook.attention, hook.kernels.attention_scratch(&a, hook.threads)):
+        return NO_MEMORY
+    hook.key_buffer = node.src[1].buffer
+    return TAKEN
+
+
+cdef Outcome prepare_matmul(Hook *hook, const Tensor *node) noexcept nogil:
+    cdef Tensor *weights = node.src[0]
+    cdef int depth_step = hook.kernels.depth_step(weights.type)
+    if not hook.multiplies:
+        return NO_PRODUCTS
+    if not depth_step:
+        return NO_FORMAT
+    if weights.extra != NULL:
+        return REPACKED
+    if not supports_matmul(node, depth_step):
+        return ODD_PRODUCT
+    if not is_on_host(hook, node):
+        return ELSEWHERE
+    cdef apollia_matmul m = matmul_of(node)
+    if hook.is_slower[weights.type][node.op == hook.experts_op][m.tokens <= FEW_TOKENS]:
+        return SLOWER
+    return TAKEN if reserve(&hook.matmul, hook.kernels.matmul_scratch(&m, hook.threads)) else NO_MEMORY
 
 
 cdef c_bool visit(Tensor *node, c_bool _ask, void *user_data) noexcept nogil:
     cdef Hook *hook = <Hook *>user_data
-    cdef apollia_attention a
-    cdef apollia_matmul m
-    if node.op == hook.attention_op and supports_attention(node) and is_on_host(hook, node):
-        a = attention_of(node, 0)
-        if reserve(&hook.attention, hook.kernels.attention_scratch(&a, hook.threads)):
-            adopt(hook, node, run_attention)
-            hook.key_buffer = node.src[1].buffer
-    elif node.op == hook.matmul_op and supports_matmul(node) and is_on_host(hook, node):
-        m = matmul_of(node)
-        if reserve(&hook.matmul, hook.kernels.matmul_scratch(&m, hook.threads)):
-            adopt(hook, node, run_matmul)
+    cdef CustomParams params = CustomParams(NULL, ALL_THREADS, hook, node.params.attention.scale, 0)
+    cdef Outcome outcome = TAKEN
+    if node.op == hook.attention_op:
+        outcome, params.function = prepare_attention(hook, node), run_attention
+        params.work = <double>node.ne[1] * node.ne[2] * node.ne[3] * (node.src[0].ne[0] + node.ne[0])
+        params.work *= node.src[3].ne[0] if node.src[3] != NULL else node.src[1].ne[1]
+    elif node.op == hook.dense_op or node.op == hook.experts_op:
+        outcome, params.function = prepare_matmul(hook, node), run_matmul
+        params.work = <double>node.ne[0] * node.ne[1] * node.ne[2] * node.ne[3] * node.src[0].ne[0]
+    elif node.op == hook.custom_op and custom_params(node).hook == hook:  # In a graph that is used again.
+        params.work = custom_params(node).work
+    else:
+        return False
+    hook.work[<int>outcome][node.src[0].type % TYPES] += params.work
+    if outcome == TAKEN and params.function != NULL:
+        memcpy(&node.params, &params, sizeof(params))
+        node.op = hook.custom_op
+        hook.adopted += 1
     return False
+
+
+def operation_of(uintptr_t node):
+    return (<Tensor *>node).op
 
 
 cdef class GraphHook:
@@ -220,12 +290,12 @@ cdef class GraphHook:
 
     cdef Hook hook
 
-    def __init__(self, dict ops, uintptr_t buffer_is_host, int threads, *, bint matmul, bint portable):
-        self.hook.kernels = choose_kernels(portable)
+    def __init__(self, dict ops, uintptr_t buffer_is_host, int threads, *, bint matmul, str target):
+        self.hook.kernels = kernels_named(target)
         self.hook.buffer_is_host = <BufferIsHost>buffer_is_host
-        self.hook.attention_op = ops["FLASH_ATTN_EXT"]
-        self.hook.matmul_op = ops["MUL_MAT"] if matmul and self.hook.kernels.matmul != NULL else -1
-        self.hook.custom_op = ops["CUSTOM"]
+        self.hook.attention_op, self.hook.custom_op = ops["attention"], ops["custom"]
+        self.hook.dense_op, self.hook.experts_op = ops["dense"], ops["experts"]
+        self.hook.multiplies = matmul and self.hook.kernels.matmul != NULL
         self.hook.threads = threads
 
     def __dealloc__(self):
@@ -239,7 +309,23 @@ cdef class GraphHook:
     @property
     def multiplies(self):
         """Whether it takes matrix products as well as attention."""
-        return self.hook.matmul_op >= 0
+        return self.hook.multiplies
+
+    def has_kernel(self, int kind):
+        """Whether it takes products with weights of this ggml type."""
+        return self.hook.multiplies and self.hook.kernels.depth_step(kind) > 0
+
+    def leave(self, int kind, *, bint experts, bint few_tokens):
+        """Leave these products to llama.cpp, whose kernel is faster."""
+        if self.has_kernel(kind):
+            self.hook.is_slower[kind][experts][few_tokens] = True
+
+    def work(self):
+        """(reason, ggml type, multiplications) for all graphs so far. What we took has an empty reason."""
+        return [
+            (reason, kind, self.hook.work[outcome][kind])
+            for outcome, reason in REASONS.items() for kind in range(TYPES) if self.hook.work[outcome][kind]
+        ]
 
     @property
     def adopted(self):

@@ -1,22 +1,24 @@
-"""Switches a context to our CPU kernels, once they are seen to agree with the loaded llama.cpp."""
+"""Switches a context to our CPU kernels, wherever they are right and not slower than llama.cpp's."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from gguf import GGMLQuantizationType as Type
+import xxhash
 
-from apollia_core.libllama import ggml
+from apollia_core.libllama import ggml, kernel_check, kernel_race, simd
 from apollia_core.libllama.graph_hook import GraphHook
+from apollia_core.libllama.kernel_race import Product, Result
 from apollia_core.libllama.library import address_of, api, logger, start
 from apollia_core.libllama.model import Model
+from apollia_core.machine import cache_root, processor_name
 
-_REPACKED = {Type.Q4_0, Type.Q2_K, Type.Q4_K, Type.IQ4_NL, Type.MXFP4}  # on x86-64
+_LEAST_RACED_SHARE = 0.02  # of a model's bytes
 
 
 @dataclass(frozen=True)
@@ -26,81 +28,100 @@ class Kernels:
     description: str
     hook: GraphHook | None = None
 
+    def shares(self) -> tuple[float, dict[str, float]]:
+        """Our share of the multiplications so far, and llama.cpp's share by its reasons."""
+        if not self.hook:
+            return 0.0, {self.description: 1.0}
+        work = self.hook.work()
+        total = sum(count for _, _, count in work)
+        shares: dict[str, float] = {}
+        for template, kind, count in work:
+            reason = template.format(_type_name(kind))
+            shares[reason] = shares.get(reason, 0.0) + count
+        return shares.pop("", 0.0) / (total or 1), {reason: count / total for reason, count in shares.items()}
 
-def new_hook(threads: int, *, portable: bool = False) -> GraphHook:
+
+SWITCHED_OFF = Kernels("llama.cpp (chosen)")
+
+
+def new_hook(threads: int, *, target: str | None = None) -> GraphHook:
     start()
     # BLAS and other accelerators take matrix products in host memory, and know no custom operations.
     cpu_is_alone = ggml.function("backend_dev_count")() == 1
     is_host = address_of("ggml_backend_buffer_is_host")
-    return GraphHook(ggml.op_numbers(), is_host, threads, matmul=cpu_is_alone, portable=portable)
+    target = target or simd.chosen_target()
+    return GraphHook(ggml.op_numbers(), is_host, threads, matmul=cpu_is_alone, target=target)
 
 
 def install(params: Any, model: Model) -> Kernels:
     """Set the callback in `params`, a `llama_context_params` whose thread counts are final."""
     if model.on_gpu:
         return Kernels("llama.cpp (the model is on a GPU)")
-    if reason := _mismatch():
+    if reason := _mismatch(simd.chosen_target()):
         logger.warning("using llama.cpp's kernels: %s", reason)
         return Kernels(f"llama.cpp ({reason})")
-    hook = new_hook(max(params.n_threads, params.n_threads_batch))
+    threads = max(params.n_threads, params.n_threads_batch)
+    hook = new_hook(threads)
+    for product in _main_products(model.path, hook) if _needs_race(hook) else ():
+        for times, few_tokens in zip(_result(product, hook.name, threads), (True, False), strict=True):
+            if times.is_lost:
+                hook.leave(product.kind, experts=product.experts, few_tokens=few_tokens)
     params.cb_eval = ctypes.cast(hook.callback, api.ggml_backend_sched_eval_callback)
     params.cb_eval_user_data = hook.user_data
     params.op_offload = params.offload_kqv = False
     return Kernels(hook.name, hook)
 
 
-def replaces_repacking(path: Path) -> bool:
+def replaces_repacking(path: Path, threads: int) -> bool:
     """Whether this model runs faster with its weights as stored, which is how our kernels read them.
 
     llama.cpp copies some formats into a layout of its own at load, for all of a model or for none of it.
     """
-    if _mismatch() or not new_hook(threads=1).multiplies or ggml.function("cpu_has_amx_int8")():
+    if _mismatch(simd.chosen_target()) or not (hook := new_hook(threads=1)).multiplies:
         return False
-    tensors = ggml.tensor_types(path)
-    left_to_llama_cpp = {kind for name, kind in tensors.items() if "_exps" in name or kind != Type.Q4_K}
-    return Type.Q4_K in tensors.values() and not left_to_llama_cpp & _REPACKED
+    if not _needs_race(hook):  # There we have a kernel for every format that llama.cpp repacks.
+        return True
+    shares = _main_products(path, hook)
+    if sum(shares.values()) < 0.5:
+        return False
+    results = {product: _result(product, hook.name, threads) for product in shares}
+    return not kernel_race.repacking_wins(results, shares)
+
+
+def _type_name(kind: int) -> str:
+    return str(ggml.function("type_name")(kind).decode().upper())
 
 
 @functools.cache
-def _mismatch() -> str | None:
+def _mismatch(target: str) -> str | None:
     try:
-        hook = new_hook(threads=1)
-        with ggml.Graph() as graph:
-            if not _layout_matches(graph, hook):
-                return "ggml's tensor layout has changed"
-            if not all(_results_match(graph, hook, node) for node in _sample_nodes(graph)):
-                return "our kernels failed their check against ggml's"
+        return kernel_check.mismatch(new_hook(threads=1, target=target))
     except AttributeError:
         return "this build does not export ggml's functions"
-    return None
 
 
-def _layout_matches(graph: ggml.Graph, hook: GraphHook) -> bool:
-    source = graph.tensor(np.zeros(1, np.float32))
-    sources = (ctypes.c_void_p * 1)(source)
-    node = graph.node("custom_4d", Type.F16, 2, 3, 4, 5, sources, 1, hook.callback, 7, hook.user_data)
-    return hook.matches_layout(node, source, ggml.function("get_data")(node), ggml.function("get_name")(node))
+def _needs_race(hook: GraphHook) -> bool:
+    """Where both sides have only AVX2 the outcome is known, and a busy machine could only get it wrong."""
+    is_known = simd.runnable_targets()[0] == "avx2" and not ggml.function("cpu_has_avx512")()
+    return hook.multiplies and not is_known
 
 
-def _sample_nodes(graph: ggml.Graph) -> list[int]:
-    def wave(dtype: type, *shape: int) -> Any:
-        return np.sin(np.arange(np.prod(shape)) ** 1.5).reshape(shape).astype(dtype)
-
-    mask = np.where(wave(np.float32, 2, 1, 3, 40) > 0.5, -np.inf, 0).astype(np.float16)
-    cells = (np.arange(80, dtype=np.int32) * 7 % 48).reshape(2, 40)
-    keys = wave(np.float16, 2, 48, 64)
-    attention = map(graph.tensor, (wave(np.float32, 2, 4, 3, 64), keys, keys[:, ::-1], mask, cells))
-    return [
-        graph.node("flash_attn_ext_rows", *attention, 0.25, 0.0, 0.0),
-        *(
-            graph.node("mul_mat", graph.quantised(wave(np.float32, 16, 256), kind), inputs)
-            for kind in (Type.Q8_0, Type.Q4_K, Type.Q5_K, Type.Q6_K)
-            for inputs in (graph.tensor(wave(np.float32, columns, 256)) for columns in (1, 7))
-        ),
-    ]
+def _main_products(path: Path, hook: GraphHook) -> dict[Product, float]:
+    """Those that we have kernels for, with their shares of the file's weights."""
+    sizes = Counter[Product]()
+    for tensor in ggml.stored_tensors(path):
+        sizes[Product(tensor.kind, "_exps" in tensor.name)] += tensor.size
+    shares = {
+        product: size / sizes.total() for product, size in sizes.items() if hook.has_kernel(product.kind)
+    }
+    return {product: share for product, share in shares.items() if share >= _LEAST_RACED_SHARE}
 
 
-def _results_match(graph: ggml.Graph, hook: GraphHook, node: int) -> bool:
-    expected = graph.compute(node, threads=1)
-    hook.visit(node)
-    return bool(np.abs(graph.compute(node, threads=1) - expected).max() < 0.02 * np.abs(expected).max())
+@functools.cache
+def _result(product: Product, target: str, threads: int) -> Result:
+    """Kept on disk for this processor, this build of llama.cpp and this build of our kernels."""
+    builds = (processor_name(), api.llama_version(), api.llama_print_system_info())
+    identity = xxhash.xxh3_64_hexdigest(repr(builds).encode() + Path(simd.__file__).read_bytes())
+    name = f"{target}-{threads}-threads-{_type_name(product.kind)}{'-experts' * product.experts}.json"
+    run = functools.partial(kernel_race.race, product, new_hook(threads, target=target), threads)
+    return kernel_race.remembered(cache_root() / "kernels" / identity / name, run)

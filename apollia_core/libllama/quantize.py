@@ -16,10 +16,11 @@ QUANTISATIONS = (
 )
 
 
-def quantize(source: Path, target: Path, quantisation: str) -> None:
+def quantize(source: Path, target: Path, quantisation: str, *, requantise: bool = False) -> None:
     with captured_errors() as errors:
         params = api.llama_model_quantize_default_params()
         params.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{quantisation}")
+        params.allow_requantize = requantise
         params.max_buf_size = 256 << 20
         failed = api.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(params))
     if failed:

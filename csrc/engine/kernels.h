@@ -1,4 +1,9 @@
-/* The engine's vector kernels. Each instruction set fills one table, picked at run time. */
+/* The engine's vector kernels. Each instruction set fills one table, picked at run time.
+ *
+ *   simd/     a few primitives for each instruction set
+ *   formats/  one table entry for each way of storing weights, and the code that reads such an entry
+ *   ops/      the operations, written once in terms of those two
+ *   targets/  one file for each instruction set, which compiles the operations with its primitives */
 #ifndef APOLLIA_ENGINE_KERNELS_H
 #define APOLLIA_ENGINE_KERNELS_H
 
@@ -7,9 +12,8 @@
 
 enum {
     APOLLIA_HEAD_STEP = 32, /* head sizes are multiples of this */
-    APOLLIA_MAX_HEAD = 256,
-    APOLLIA_Q8_BLOCK = 32,  /* weights that share a scale */
-    APOLLIA_PANEL = 16,     /* weight rows are multiples of this */
+    APOLLIA_MAX_HEAD = 512,
+    APOLLIA_ROW_STEP = 16, /* the number of weight rows is a multiple of this */
     APOLLIA_SUM_BLOCK = 256,
 };
 
@@ -18,41 +22,48 @@ enum {
 typedef struct {
     const char *q, *k, *v, *mask; /* f32, f16, f16, f16 */
     const int32_t *cells;
-    float *out; /* [slice][row][head][value_size] */
+    const float *sinks; /* if given, a score for each head that joins its softmax and has no value */
+    float *out;         /* [slice][row][head][value_size] */
     int64_t slices, rows, heads, kv_heads, key_size, value_size, columns, cell_count;
     size_t q_row, q_head, q_slice, k_cell, k_head, v_cell, v_head, mask_row, mask_slice;
     float scale;
 } apollia_attention;
 
-/* Numbered as in GGUF files. */
-typedef enum { APOLLIA_Q8_0 = 8, APOLLIA_Q4_K = 12, APOLLIA_Q5_K = 13, APOLLIA_Q6_K = 14 } apollia_format;
-
-/* out[column][row] = weights[row] . input[column], with the weights' rows back to back. */
+/* out[token][slot][row] = weights[choices[token][slot]][row] . input[token][slot]
+ *
+ * A token has an input for each slot, or one for all. Rows, and the experts' matrices, lie back to back.
+ * A choice of -1 gives zeros. A dense layer has one expert, one slot and no `choices`. */
 typedef struct {
-    const char *weights, *input;
+    const char *weights, *input, *choices; /* as `type`, f32, i32 */
     float *out;
-    int64_t depth, rows, columns;
-    size_t input_column, weight_row;
-    apollia_format format;
+    int64_t depth, rows, experts, tokens, slots, inputs_per_token;
+    size_t input_stride, choices_stride; /* in bytes, from one input vector or one token to the next */
+    int type;                            /* as GGUF files number it */
 } apollia_matmul;
 
-/* Each of `threads` threads makes the same call with its own `thread`. The scratch memory is shared,
- * 64-byte aligned, and zeroed before attention first uses it. */
+/* `count` threads make the same call at the same time, each with its own `index`. They share `scratch`,
+ * which is sized for `most` threads, aligned to 128 bytes, zeroed at first, and kept for one operation. */
+typedef struct {
+    int index, count, most;
+    char *scratch;
+} apollia_thread;
+
 typedef struct {
     const char *name;
-    size_t (*attention_scratch)(const apollia_attention *, int threads);
-    void (*attention)(const apollia_attention *, int thread, int threads, char *scratch);
-    size_t (*matmul_scratch)(const apollia_matmul *, int threads); /* both NULL where llama.cpp's serves */
-    void (*matmul)(const apollia_matmul *, int thread, int threads, char *scratch);
     float (*maximum)(const float *values, int64_t count);
     /* weights = exp((logits - top) * sharpness), and 0 for NaN */
     void (*exponentials)(const float *logits, int64_t count, float top, float sharpness, float *weights);
     /* One sum per APOLLIA_SUM_BLOCK weights, of those that reach `least`. */
     void (*block_sums)(const float *weights, int64_t count, float least, float *sums);
+    size_t (*attention_scratch)(const apollia_attention *, int most_threads);
+    void (*attention)(const apollia_attention *, apollia_thread);
+    /* What `depth` must be a multiple of, or 0 for a type with no kernel. */
+    int (*depth_step)(int type);
+    size_t (*matmul_scratch)(const apollia_matmul *, int most_threads);
+    void (*matmul)(const apollia_matmul *, apollia_thread);
 } apollia_kernels;
 
-const apollia_kernels *apollia_portable_kernels(void);
-/* The portable table, unless the CPU runs a faster one. */
-const apollia_kernels *apollia_best_kernels(void);
+/* The tables that this CPU can run, fastest first. The last is the portable one, and then comes NULL. */
+const apollia_kernels *apollia_runnable_kernels(int rank);
 
 #endif

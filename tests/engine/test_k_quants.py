@@ -7,7 +7,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from apollia_core import Runtime
-from apollia_core.libllama import ggml, kernels
+from apollia_core.libllama import kernels
 from apollia_core.libllama.quantize import quantize
 from tests.engine import random_models
 from tests.engine.random_models import ask, letters
@@ -61,8 +61,9 @@ async def test_that_fails_when_a_part_of_one_matrix_is_misread(model, logits, tm
 
 @pytest.mark.parametrize("repacked", [False, True], ids=["as loaded", "not once llama.cpp has repacked them"])
 async def test_our_kernels_run_the_layers(model, monkeypatch, repacked):
-    if not kernels.new_hook(threads=1).multiplies or ggml.function("cpu_has_amx_int8")():
+    if not kernels.new_hook(threads=1).multiplies:
         pytest.skip("llama.cpp multiplies on this processor")
+    monkeypatch.setattr(kernels, "_needs_race", lambda hook: False)
     installed, install = [], kernels.install
     monkeypatch.setattr(kernels, "install", lambda *given: installed.append(install(*given)) or installed[-1])
     if repacked:

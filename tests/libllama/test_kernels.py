@@ -1,13 +1,47 @@
-import ctypes
+"""Each operation, on each target, against exact arithmetic and against llama.cpp."""
+
 import itertools
+import subprocess
 
 import gguf
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
+from numpy.linalg import norm
 
 from apollia_core.libllama import ggml, kernels
-from apollia_core.libllama.library import api
-from apollia_core.libllama.model import Model
+from tests.libllama import targets
+from tests.libllama.targets import EMULATED, NATIVE, Attention, Product, in_llama_cpp
+
+FORMATS = "F16 BF16 Q8_0 Q5_0 Q4_0 IQ4_NL MXFP4 IQ4_XS Q6_K Q5_K Q4_K Q3_K Q2_K".split()  # noqa: SIM905
+
+each_format = pytest.mark.parametrize("kind", [Type[name] for name in FORMATS], ids=FORMATS)
+multiplies = pytest.mark.skipif(
+    not kernels.new_hook(1).multiplies, reason="llama.cpp's products serve this CPU"
+)
+
+
+@pytest.fixture(scope="module", params=[*NATIVE, *EMULATED])
+def target(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def attend(target, tmp_path_factory):
+    if target in NATIVE:
+        return targets.in_this_process(target)
+    return targets.in_driver(target, tmp_path_factory.mktemp(target))
+
+
+@pytest.fixture
+def multiply(target, attend):
+    if target in NATIVE and not kernels.new_hook(1, target=target).multiplies:
+        pytest.skip("it leaves matrix products to llama.cpp")
+    return attend
+
+
+def as_mask(visible):
+    return np.where(visible, 0, -np.inf).astype(np.float16)
 
 
 def visibility(kind, rng, rows, cells):
@@ -20,49 +54,24 @@ def visibility(kind, rng, rows, cells):
     return (rng.random((rows, cells)) < 0.2) | (columns == 3)
 
 
-def exact_attention(q, k, v, visible, scale):
-    group = len(q) // len(k)
-    scores = q.astype(float) @ np.repeat(k, group, 0).astype(float).transpose(0, 2, 1) * scale
-    weights = np.exp(
-        np.where(visible, scores, -np.inf) - np.where(visible, scores, -np.inf).max(-1)[..., None]
-    )
-    return ((weights / weights.sum(-1)[..., None]) @ np.repeat(v, group, 0).astype(float)).transpose(1, 0, 2)
-
-
-def both_results(graph, node, threads, *, portable=False):
-    theirs = graph.compute(node, 1)
-    hook = kernels.new_hook(threads, portable=portable)
-    hook.visit(node)
-    # Fewer threads than planned for is what OpenMP may grant.
-    return graph.compute(node, min(threads, 2)), theirs, hook.adopted
-
-
-def as_mask(visible):
-    return np.where(visible, 0, -np.inf).astype(np.float16)
-
-
-@pytest.mark.parametrize("portable", [False, True])
-@pytest.mark.parametrize(("key_size", "value_size"), [(32, 32), (64, 64), (96, 96), (192, 128), (256, 256)])
+@pytest.mark.parametrize(("key_size", "value_size"), [(32, 32), (64, 64), (96, 96), (192, 128), (512, 512)])
 @pytest.mark.parametrize("kind", ["causal", "shared", "random"])
-def test_attention_matches_llama_cpp_and_exact_arithmetic(portable, key_size, value_size, kind):
+def test_attention_matches_llama_cpp_and_exact_arithmetic(attend, target, key_size, value_size, kind):
     rng = np.random.default_rng(key_size)
-    shapes = zip([1, 2, 3, 8, 31, 64, 65, 150], itertools.cycle([1, 3, 4, 7, 2]), itertools.cycle([2, 1, 3]))
-    for rows, group, threads in shapes:
-        cells = int(rng.integers(160, 300))
+    counts = [1, 2, 3, 8, 31, 64, 65, 150] if target in NATIVE else [1, 2, 3, 8] if key_size > 32 else [5, 65]
+    for rows, group, threads in zip(counts, itertools.cycle([1, 3, 4, 7, 2]), itertools.cycle([2, 1, 3])):
+        cells = int(rng.integers(160, 300) if target in NATIVE else rng.integers(70, 100))
         q = (rng.normal(size=(3 * group, rows, key_size)) * rng.choice([1, 8])).astype(np.float16)
         k, v = (rng.normal(size=(3, cells, size)).astype(np.float16) for size in (key_size, value_size))
-        visible, scale = visibility(kind, rng, rows, cells), key_size**-0.5
-        with ggml.Graph(32 << 20) as graph:
-            inputs = map(graph.tensor, (q.astype(np.float32), k, v, as_mask(visible)))
-            node = graph.node("flash_attn_ext_rows", *inputs, None, scale, 0.0, 0.0)
-            ours, theirs, adopted = both_results(graph, node, threads, portable=portable)
-        assert adopted == 1
-        np.testing.assert_allclose(ours, exact_attention(q, k, v, visible, scale).ravel(), atol=2e-4)
-        np.testing.assert_allclose(ours, theirs, atol=0.03)  # llama.cpp sums values in f16.
+        sinks = rng.normal(3, 8, 3 * group).astype(np.float32) if rows % 2 else None
+        attention = Attention(q.astype(np.float32), k, v, as_mask(visibility(kind, rng, rows, cells)), sinks)
+        ours = attend(attention, threads)
+        np.testing.assert_allclose(ours, attention.exact(), atol=2e-4)
+        np.testing.assert_allclose(ours, in_llama_cpp(attention), atol=0.03)  # It sums values in f16.
 
 
-@pytest.mark.parametrize("portable", [False, True])
-def test_attention_follows_each_slices_cell_list_and_reads_no_other_cell(portable):
+@pytest.mark.parametrize("native", NATIVE)
+def test_attention_follows_each_slices_cell_list_and_reads_no_other_cell(native):
     rng = np.random.default_rng(0)
     q = rng.normal(size=(30, 4, 3, 64)).astype(np.float32)
     k, v = rng.normal(size=(2, 2, 200, 64)).astype(np.float16)
@@ -73,75 +82,106 @@ def test_attention_follows_each_slices_cell_list_and_reads_no_other_cell(portabl
     with ggml.Graph() as graph:
         inputs = map(graph.tensor, (q, k, v, as_mask(visible), cells))
         node = graph.node("flash_attn_ext_rows", *inputs, 0.125, 0.0, 0.0)
-        ours, theirs, adopted = both_results(graph, node, 2, portable=portable)
-    assert adopted == 1
-    np.testing.assert_allclose(ours, theirs, atol=0.01, equal_nan=False)
+        theirs, hook = graph.compute(node, 1), kernels.new_hook(2, target=native)
+        hook.visit(node)
+        assert hook.adopted == 1
+        np.testing.assert_allclose(graph.compute(node, 2), theirs, atol=0.01, equal_nan=False)
 
 
 @pytest.mark.parametrize(
     ("size", "dtype", "max_bias", "soft_cap"),
-    [(80, np.float16, 0, 0), (64, np.float32, 0, 0), (64, np.float16, 8, 0), (64, np.float16, 0, 30)],
+    [(80, "f2", 0, 0), (544, "f2", 0, 0), (64, "f4", 0, 0), (64, "f2", 8, 0), (64, "f2", 0, 30)],
 )
 def test_unsupported_attention_is_left_to_llama_cpp(size, dtype, max_bias, soft_cap):
-    keys = np.ones((1, 8, size), dtype)
+    keys, hook = np.ones((1, 8, size), dtype), kernels.new_hook(1)
     with ggml.Graph() as graph:
         inputs = map(graph.tensor, (np.ones((1, 2, size), np.float32), keys, keys, as_mask(np.ones((2, 8)))))
-        node = graph.node("flash_attn_ext_rows", *inputs, None, 1.0, max_bias, soft_cap)
-        assert both_results(graph, node, 1)[2] == 0
+        hook.visit(graph.node("flash_attn_ext_rows", *inputs, None, 1.0, max_bias, soft_cap))
+    assert kernels.Kernels("", hook).shares() == (0, {"an unsupported kind of attention": 1})
 
 
-@pytest.mark.skipif(not kernels.new_hook(1).multiplies, reason="llama.cpp's product serves this CPU")
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "Q5_K", "Q6_K"])
-@pytest.mark.parametrize("extreme", [False, True])
-def test_matmul_is_as_close_to_float_as_llama_cpp(kind, extreme):
-    kind = gguf.GGMLQuantizationType[kind]
-    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    for columns in [*range(1, 10), 79, 80, 81, 161, 317]:
-        rng = np.random.default_rng(columns)
-        depth, rows = block * int(rng.integers(1, 1300 // block)), 16 * int(rng.integers(1, 8))
-        weights, inputs = (rng.normal(size=(count, depth)).astype(np.float32) for count in (rows, columns))
-        if extreme:  # Every product at its largest, to overflow any sum that can.
-            weights[:], inputs[:] = np.sign(weights[:, :1]), -1
-            weights[:, ::16] *= -0.99
-        else:
-            inputs[0, 0] = 500  # Real activations have such outliers.
-            inputs[1:2] = 0
-        with ggml.Graph() as graph:
-            tensor = graph.quantised(weights, kind)
-            stored = ctypes.string_at(ggml.function("get_data")(tensor), rows * depth // block * block_bytes)
-            node = graph.node("mul_mat", tensor, graph.tensor(inputs))
-            ours, theirs, adopted = both_results(graph, node, 1 + columns % 3)
-        weights = gguf.dequantize(np.frombuffer(stored, np.uint8).reshape(rows, -1), kind)
-        exact = (inputs.astype(float) @ weights.T).ravel()
-        assert adopted == 1
-        norm = np.linalg.norm
-        assert norm(ours - exact) < 1.01 * norm(theirs - exact) + 1e-5 * norm(exact)
+def random_product(kind, rng, tokens, *, experts=1, inputs=1, extreme=False):
+    block = max(gguf.GGML_QUANT_SIZES[kind][0], 32)
+    depth, rows = block * int(rng.integers(1, 800 // block)), 16 * int(rng.integers(4, 9))
+    weights = rng.normal(size=(experts, rows, depth)).astype(np.float32)
+    values = rng.normal(size=(tokens, inputs, depth)).astype(np.float32)
+    if extreme:  # Every product at its largest, to overflow any sum that can.
+        weights[:], values[:] = np.sign(weights[..., :1]), -1
+        weights[..., ::16] *= -0.99
+    else:
+        weights *= rng.uniform(0.1, 1, depth // 16).repeat(16).astype(np.float32)  # Each step is different.
+        values[0, 0, 0] = 500  # Real activations have such outliers.
+        values[1:2] = 0
+    return Product(kind, ggml.quantise(weights, kind), values)
 
 
-@pytest.mark.skipif(not kernels.new_hook(1).multiplies, reason="llama.cpp's product serves this CPU")
-@pytest.mark.parametrize(("sequences", "tokens"), [(5, 1), (3, 7)])
-def test_matmul_takes_a_plane_for_each_sequence(sequences, tokens):
+def assert_as_close_as_llama_cpp(product, ours):
+    """Each token alone, so that the outlier's error hides no other. The slack is for ties in rounding."""
+    slack = 1.3 if product.kind == Type.IQ4_XS else 1.1  # Its inputs get finer scales, so other errors.
+    results = (ours, in_llama_cpp(product), product.exact())
+    for mine, theirs, exact in zip(*(x.reshape(len(product.inputs), -1) for x in results), strict=True):
+        assert norm(mine - exact) <= slack * norm(theirs - exact) + 5e-5 * norm(exact)
+
+
+@each_format
+def test_a_product_is_as_close_to_float_as_llama_cpps(multiply, target, kind):
+    for tokens in [*range(1, 14), 79, 80, 81, 161, 317] if target in NATIVE else [1, 2, 3, 8, 11, 125]:
+        product = random_product(kind, np.random.default_rng(tokens), tokens)
+        assert_as_close_as_llama_cpp(product, multiply(product, 1 + tokens % 3))
+
+
+@each_format
+def test_no_sum_overflows(multiply, kind):
+    for tokens in (1, 7):
+        product = random_product(kind, np.random.default_rng(tokens), tokens, extreme=True)
+        np.testing.assert_allclose(multiply(product, 1), product.exact(), rtol=1e-4)
+
+
+@each_format
+def test_each_token_is_multiplied_by_the_experts_that_it_chose(multiply, target, kind):
+    for tokens, inputs in [(1, 1), (9, 3), (100 if target in NATIVE else 5, 1)]:
+        rng = np.random.default_rng(tokens)
+        choices = np.stack([rng.permutation(5)[:3] for _ in range(tokens)]).astype(np.int32)
+        choices[:, 0] = np.where(choices[:, 0] == 2, -1, 5)  # One expert is crowded, and one slot is empty.
+        product = random_product(kind, rng, tokens, experts=7, inputs=inputs)._replace(choices=choices)
+        assert_as_close_as_llama_cpp(product, multiply(product, 3))
+
+
+@multiplies
+def test_these_are_all_the_formats():
+    assert {kind.name for kind in Type if kernels.new_hook(1).has_kernel(kind)} == set(FORMATS)
+
+
+@multiplies
+@pytest.mark.parametrize("tokens", [1, 20, 200])
+def test_any_number_of_threads_gives_the_same_bits_again_and_again(tokens):
     rng = np.random.default_rng(0)
+    stored = ggml.quantise(rng.normal(size=(1, 624, 256)).astype(np.float32), Type.Q4_K)
+    product = Product(Type.Q4_K, stored, rng.normal(size=(tokens, 1, 256)).astype(np.float32))
+    with ggml.Graph() as graph:
+        hook = kernels.new_hook(32)
+        hook.visit(node := product.node(graph))
+        results = [graph.compute(node, threads) for threads in (1, 32, 8, 3, 32, 33)]
+    assert_as_close_as_llama_cpp(product, results[0])
+    assert len({result.tobytes() for result in results}) == 1
+
+
+@multiplies
+@pytest.mark.parametrize(("sequences", "tokens"), [(5, 1), (3, 7)])
+def test_a_product_takes_a_plane_for_each_sequence(sequences, tokens):
+    rng, hook = np.random.default_rng(0), kernels.new_hook(2)
     weights, inputs = (rng.normal(size=s).astype(np.float32) for s in [(32, 64), (sequences, tokens, 64)])
     with ggml.Graph() as graph:
-        node = graph.node(
-            "mul_mat", graph.quantised(weights, gguf.GGMLQuantizationType.Q8_0), graph.tensor(inputs)
-        )
-        ours, _, adopted = both_results(graph, node, 2)
-    assert adopted == 1
-    np.testing.assert_allclose(ours, (inputs @ weights.T).ravel(), atol=0.3)
+        stored = graph.weights(ggml.quantise(weights, Type.Q8_0), Type.Q8_0, 64)
+        hook.visit(node := graph.node("mul_mat", stored, graph.tensor(inputs)))
+        assert hook.adopted == 1
+        np.testing.assert_allclose(graph.compute(node, 2), (inputs @ weights.T).ravel(), atol=0.3)
 
 
-@pytest.mark.parametrize(
-    ("broken", "value", "reason"),
-    [
-        ("op_numbers", lambda: {"FLASH_ATTN_EXT": -1, "MUL_MAT": -1, "CUSTOM": 1}, "layout"),
-    ],
-)
-def test_a_mismatch_at_load_keeps_llama_cpps_kernels(chat_model, monkeypatch, broken, value, reason):
-    monkeypatch.setattr(ggml, broken, value)
-    monkeypatch.setattr(kernels, "_mismatch", kernels._mismatch.__wrapped__)
-    params, model = api.llama_context_default_params(), Model(chat_model, gpu_layers=0, vocab_only=True)
-    assert reason in kernels.install(params, model).description
-    assert not params.cb_eval
-    model.close()
+@pytest.mark.skipif("avx2" not in NATIVE, reason="it compiles for AVX2")
+def test_each_header_brings_what_it_needs():
+    headers = [
+        path for folder in ("formats", "ops") for path in (targets.CSRC / "engine" / folder).glob("*.h")
+    ]
+    flags = ["-fsyntax-only", "-xc", "-w", "-mavx2", "-mfma", "-mf16c", '-DSIMD="avx2.h"']
+    subprocess.run(["cc", *flags, *headers], check=True)

@@ -7,21 +7,23 @@
  *
  * A task is a block and a span of KV heads. A cell's heads lie side by side in memory, so the span is as wide as
  * the cache allows. When there are too few tasks to keep the threads even, each is cut along the list, and the
- * thread that finishes last merges the parts.
- *
- * Needs lanes.h, `larger`, `any`, `widen` and `widen_transposed`. */
-#include <stdatomic.h>
+ * thread that finishes last merges the parts. */
+#pragma once
+#include "team.h"
 
 enum {
     BLOCK_ROWS = 64,
-    VECTORS = 4, /* with QUERIES, a register tile of 12 accumulators */
-    QUERIES = 3,
+    VECTORS = ATTENTION_VECTORS,
+    QUERIES = ATTENTION_QUERIES,
     TILE = VECTORS * LANES,
     TASK_QUERIES = 384, /* whose state stays in the L2 cache */
     MAX_PARTS = 8,
     FEW_TASKS_PER_THREAD = 4,
     MASKED = 0xFC00, /* -inf as f16 */
 };
+
+_Static_assert(TILE <= 32, "a word has a bit for each cell of a tile");
+_Static_assert(APOLLIA_HEAD_STEP % TILE == 0, "values are summed a tile's width at a time");
 
 /* A score may pass the running maximum by this many powers of two before the sums are rescaled. */
 #define HEADROOM 8.0f
@@ -30,15 +32,15 @@ enum {
 
 /* The online softmax of one query. */
 typedef struct {
-    float top, padding[7];
-    float total[8];
+    float top, padding[LANES - 1];
+    float total[LANES];
     float values[];
 } Running;
 
 typedef struct {
     int64_t group, block_rows, blocks, span, queries, tasks, parts;
     size_t running, states; /* bytes for one query, and for one task's */
-    size_t counters, shared, per_thread;
+    size_t counters, shared, per_thread; /* where the first two end, and the size of the last */
 } Plan;
 
 typedef struct {
@@ -65,7 +67,7 @@ static Plan make_plan(const apollia_attention *a, int threads) {
         while (p.parts < MAX_PARTS && p.tasks * p.parts % threads) p.parts++;
     p.running = sizeof(Running) + a->value_size * sizeof(float);
     p.states = p.queries * p.running;
-    p.counters = ROUND_UP(FEW_TASKS_PER_THREAD * threads * sizeof(atomic_int), 64);
+    p.counters = team_bytes(threads) + ROUND_UP(FEW_TASKS_PER_THREAD * threads * sizeof(atomic_int), 64);
     p.shared = p.counters + (p.parts > 1 ? p.tasks * p.parts * p.states : 0);
     p.per_thread = p.states + ROUND_UP(a->cell_count, 16) * (sizeof(uint64_t) + sizeof(int32_t)) +
                    ((p.queries + TILE) * a->key_size + TILE * a->value_size) * sizeof(float);
@@ -151,12 +153,12 @@ INLINE void read_tile(const int count, const Reader *readers, const Workspace *w
         floats scores[VECTORS];
         UNROLLED for (int j = 0; j < VECTORS; j++) scores[j] = load(weights[i] + j * LANES);
         if (readers[i].visible != WHOLE_TILE) {
-            ints bit;
-            UNROLLED for (int lane = 0; lane < LANES; lane++) bit[lane] = 1 << lane;
+            const ints bit = (ints)(1 << lane_numbers());
             UNROLLED for (int j = 0; j < VECTORS; j++)
                 scores[j] = choose((bit & (int32_t)(readers[i].visible >> j * LANES)) != 0, scores[j], splat(-INFINITY));
         }
-        floats tops = larger(larger(scores[0], scores[1]), larger(scores[2], scores[3]));
+        floats tops = larger(scores[0], scores[1]);
+        UNROLLED for (int j = 2; j < VECTORS; j += 2) tops = larger(tops, larger(scores[j], scores[j + 1]));
         if (any(tops > running->top + HEADROOM)) raise_top(running, lane_max(tops), value_size);
         floats total = load(running->total), top = splat(running->top);
         UNROLLED for (int j = 0; j < VECTORS; j++) {
@@ -178,9 +180,11 @@ INLINE void read_tile(const int count, const Reader *readers, const Workspace *w
 }
 
 static void read_tile_with(int count, const Reader *readers, const Workspace *w, int64_t key_size, int64_t value_size) {
-    if (count == 3) read_tile(3, readers, w, key_size, value_size);
-    else if (count == 2) read_tile(2, readers, w, key_size, value_size);
-    else if (count == 1) read_tile(1, readers, w, key_size, value_size);
+    for (int width; count > 0; count -= width, readers += width) {
+        width = count == QUERIES ? count : MIN(count, 4);
+        UNROLLED for (int n = 1; n <= QUERIES; n++)
+            if (n == width && (n <= 4 || n == QUERIES)) read_tile(n, readers, w, key_size, value_size);
+    }
 }
 
 INLINE void prefetch(const char *at, int64_t halves) {
@@ -275,7 +279,9 @@ static void attend(const apollia_attention *a, const Plan *p, const Workspace *w
 static void merge_parts(const apollia_attention *a, const Plan *p, const Task *task, const char *states) {
     for (int64_t i = 0, row, head; i < p->span * task->rows * p->group; i++) {
         const Running *parts[MAX_PARTS];
-        float shares[MAX_PARTS], top = UNSEEN, total = 0;
+        locate(p, task, i, &row, &head);
+        const float sink = a->sinks ? a->sinks[head] * LOG2_E : -INFINITY;
+        float shares[MAX_PARTS], top = sink > UNSEEN ? sink : UNSEEN, total = 0;
         for (int64_t s = 0; s < p->parts; s++) {
             parts[s] = (const Running *)(states + s * p->states + i * p->running);
             top = parts[s]->top > top ? parts[s]->top : top;
@@ -284,8 +290,8 @@ static void merge_parts(const apollia_attention *a, const Plan *p, const Task *t
             shares[s] = power_of_two(splat(parts[s]->top - top))[0];
             total += shares[s] * lane_sum(load(parts[s]->total));
         }
+        if (a->sinks) total += power_of_two(splat(sink - top))[0];
         float inverse = total > 0 ? 1 / total : 0;
-        locate(p, task, i, &row, &head);
         float *out = a->out + (row * a->heads + head) * a->value_size;
         for (int64_t d = 0; d < a->value_size; d += LANES) {
             floats sum = {0};
@@ -295,19 +301,19 @@ static void merge_parts(const apollia_attention *a, const Plan *p, const Task *t
     }
 }
 
-static void attention(const apollia_attention *a, int thread, int threads, char *scratch) {
-    const Plan p = make_plan(a, threads);
-    Workspace w = carve(a, &p, scratch + p.shared + thread * p.per_thread);
-    atomic_int *parts_done = (atomic_int *)scratch;
-    int64_t listed = -1;
-    for (int64_t unit = thread; unit < p.tasks * p.parts; unit += threads) {
+static void attention(const apollia_attention *a, apollia_thread t) {
+    const Plan p = make_plan(a, t.most);
+    Workspace w = carve(a, &p, t.scratch + p.shared + t.index * p.per_thread);
+    atomic_int *parts_done = (atomic_int *)(t.scratch + team_bytes(t.most));
+    Share share = open_share(t, p.tasks * p.parts);
+    for (int64_t unit, listed = -1; (unit = take_piece(&share)) >= 0;) {
         int64_t index = unit / p.parts, part = unit % p.parts, first = index * p.span / a->kv_heads * p.block_rows;
         const Task task = {first, MIN(p.block_rows, a->slices * a->rows - first), index * p.span % a->kv_heads};
         if (first != listed) list_cells(a, &w, first, task.rows);
         listed = first;
         int64_t tiles = (w.length + TILE - 1) / TILE;
         int64_t start = tiles * part / p.parts * TILE, end = MIN(tiles * (part + 1) / p.parts * TILE, w.length);
-        char *states = p.parts > 1 ? scratch + p.counters + index * p.parts * p.states : w.states;
+        char *states = p.parts > 1 ? t.scratch + p.counters + index * p.parts * p.states : w.states;
         attend(a, &p, &w, &task, start, end, states + part * p.states);
         if (p.parts > 1) {
             if (atomic_fetch_add(&parts_done[index], 1) + 1 < p.parts) continue;

@@ -1,4 +1,7 @@
-/* The sampler's passes over the whole vocabulary. Needs lanes.h and `larger`. */
+/* The sampler's passes over the whole vocabulary. */
+#pragma once
+#include "../kernels.h"
+#include "../simd/primitives.h"
 
 static float maximum(const float *values, int64_t count) {
     floats tops[4] = {splat(-INFINITY), splat(-INFINITY), splat(-INFINITY), splat(-INFINITY)};

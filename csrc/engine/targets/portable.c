@@ -1,0 +1,4 @@
+#define KERNELS apollia_portable_kernels
+#define NAME "portable"
+#define SIMD "portable.h"
+#include "target.h"
