@@ -20,6 +20,7 @@ SUITES = {
     "agents": "Concurrent multi-step react loops.",
     "tasks": "Multi-step tasks solved, and the time for each.",
     "decode": "One stream of prose at several depths.",
+    "kernels": "Bare forward passes in each weight format, against llama-bench.",
     "restart": "The first token after a restart, with the prefix cache on disk.",
     "gpu": "64 sampled streams, for a GPU.",
     "stream": "TokenStream against anyio's memory stream.",

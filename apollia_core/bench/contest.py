@@ -33,6 +33,7 @@ def _program(name: str, variable: str, what: str) -> click.Option:
     return click.Option([f"--{name}"], type=path, envvar=variable, show_envvar=True, help=what)
 
 
+LLAMA_SERVER = _program("llama-server", "LLAMA_SERVER", "The program, if it is not on PATH.")
 PEER_OPTIONS = [
     click.Option(
         ["--system", "patterns"],
@@ -46,7 +47,7 @@ PEER_OPTIONS = [
         metavar="FLAGS",
         help="Also run llama-server with these flags. Repeat for several settings.",
     ),
-    _program("llama-server", "LLAMA_SERVER", "The program, if it is not on PATH."),
+    LLAMA_SERVER,
     _program("ollama", "OLLAMA", "The program, if it is not on PATH."),
     _program("example-server", "LLAMA_EXAMPLE_SERVER", "llama-cpp-python's examples/server/server.py."),
 ]
