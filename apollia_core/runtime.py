@@ -17,11 +17,14 @@ from apollia_core.llm.blocking import BackgroundLoop, BlockingLlm
 from apollia_core.llm.budget import Budget, BudgetMeter
 from apollia_core.llm.proxy import LlmProxy
 from apollia_core.llm.router import LOCAL, LlmRouter
+from apollia_core.memory.loaded import LoadedIndexes
 from apollia_core.types import Optimisations, Stats
 
 if TYPE_CHECKING:
     from apollia_core.backends.local import Local
     from apollia_core.embedding.embedder import Embedder
+    from apollia_core.embedding.reranker import Reranker
+    from apollia_core.embedding.worker import Options
     from apollia_core.harness import Ctx
 
 
@@ -37,6 +40,7 @@ class Runtime:
         model: str | PathLike[str] | None = None,
         *,
         embedding_model: str | PathLike[str] | None = None,
+        rerank_model: str | PathLike[str] | None = None,
         backends: Mapping[str, Backend] | None = None,
         default_backend: str | None = None,
         fallback: Sequence[str] = (),
@@ -56,6 +60,9 @@ class Runtime:
         self._compute_lock = threading.Lock()  # Chat and embedding take turns, to keep to `threads` together.
         self._embedding_model = setting("embedding_model", embedding_model)
         self._embedders: dict[str, Embedder] = {}
+        self._rerank_model = setting("rerank_model", rerank_model)
+        self._rerankers: dict[str, Reranker] = {}
+        self._indexes = LoadedIndexes()
         self._local: Local | None = None
         self._contexts: set[Ctx] = set()
         self._closing = threading.Lock()  # Taken once, and never waited for: a fork may leave it held.
@@ -70,6 +77,7 @@ class Runtime:
         self._router = LlmRouter(
             named,
             embedder=self.embedder,
+            reranker=self.reranker,
             default=setting("default_backend", default_backend),
             fallback=fallback or settings.get("fallback", ()),
             context_length=self._engine.get("context_length"),
@@ -101,7 +109,14 @@ class Runtime:
 
             # Unless the user chose an embedding model, a store keeps to the one that it was built with.
             embedder_for = None if self._embedding_model else self.embedder
-            store = Memory(memory, namespace=namespace, embedder=self.embedder(), embedder_for=embedder_for)
+            store = Memory(
+                memory,
+                namespace=namespace,
+                embedder=self.embedder(),
+                embedder_for=embedder_for,
+                reranker=self.reranker(),
+                loaded=self._indexes,
+            )
         meter = BudgetMeter(budget)
         declared = Secrets(secrets)
         ctx = Ctx(
@@ -130,18 +145,29 @@ class Runtime:
         model = reference or self._embedding_model or DEFAULT_EMBEDDING_MODEL
         embedder = self._embedders.get(str(model))
         if embedder is None:
-            threads, layers = self._engine.get("threads"), self._engine.get("gpu_layers")
-            own_kernels = self._engine.get("optimisations", Optimisations()).kernels
-            embedder = Embedder(
-                model,
-                threads=threads,
-                gpu_layers=layers,
-                compute_lock=self._compute_lock,
-                own_kernels=own_kernels,
-            )
-            embedder = self._embedders.setdefault(str(model), embedder)
+            embedder = self._embedders.setdefault(str(model), Embedder(model, **self._encoder_options()))
         self._router.ensure_open()  # Last, so that none is given out that `close` has not seen.
         return embedder
+
+    def reranker(self, reference: str | None = None) -> Reranker:
+        """The cross-encoder for a model reference, or else the runtime's own. It loads on first use."""
+        from apollia_core.embedding.reranker import Reranker
+        from apollia_core.models import DEFAULT_RERANK_MODEL
+
+        model = reference or self._rerank_model or DEFAULT_RERANK_MODEL
+        reranker = self._rerankers.get(str(model))
+        if reranker is None:
+            reranker = self._rerankers.setdefault(str(model), Reranker(model, **self._encoder_options()))
+        self._router.ensure_open()
+        return reranker
+
+    def _encoder_options(self) -> Options:
+        return {
+            "threads": self._engine.get("threads"),
+            "gpu_layers": self._engine.get("gpu_layers"),
+            "compute_lock": self._compute_lock,
+            "own_kernels": self._engine.get("optimisations", Optimisations()).kernels,
+        }
 
     def __enter__(self) -> Self:
         self._router.ensure_open()
@@ -187,6 +213,9 @@ class Runtime:
         async with AsyncExitStack() as stack:  # Runs them all, last first, even if one fails.
             for embedder in list(self._embedders.values()):
                 stack.push_async_callback(to_thread.run_sync, embedder.close)
+            for reranker in list(self._rerankers.values()):
+                stack.push_async_callback(to_thread.run_sync, reranker.close)
+            stack.push_async_callback(self._indexes.aclose)
             for backend in self._router.backends.values():
                 stack.push_async_callback(backend.aclose)
             for ctx in self._contexts.copy():

@@ -20,7 +20,7 @@ class Notebook:
         if not message.endswith("?"):
             await ctx.memory.record(message)
             return "Noted."
-        notes = [hit["content"] for hit in await ctx.memory.search(message, limit=3, any_word=True)]
+        notes = [hit["content"] for hit in await ctx.memory.search(message, limit=3)]
         system = "Answer in one sentence, from the user's notes:\n" + "\n".join(notes)
         response = await ctx.llm.chat(system, message, temperature=0, max_tokens=60)
         return response.content

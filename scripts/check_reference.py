@@ -24,7 +24,10 @@ EMBEDDERS = [
     "sentence-transformers/all-MiniLM-L6-v2",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "intfloat/e5-small-v2",
+    "ibm-granite/granite-embedding-278m-multilingual",
 ]
+RERANKERS = ["cross-encoder/mmarco-mMiniLMv2-L12-H384-v1", "cross-encoder/ms-marco-MiniLM-L6-v2"]
+MAX_LOGIT_ERROR = 0.05
 PREFIXES = {"intfloat/e5-small-v2": {"query": "query: ", "document": "passage: "}}  # From its model card.
 MIN_COSINE = 0.999
 MAX_DIVERGENCE = 0.1  # Nats a token, between four-bit weights and the originals.
@@ -176,7 +179,7 @@ def reference_qwen_tokenizer(folder):
 
 
 def reference_embeddings(name):
-    """Mean pooling, over the windows that docs/models.md describes."""
+    """Mean or first-token pooling, over the windows that docs/models.md describes."""
     import torch
     from transformers import AutoModel, AutoTokenizer
     from transformers.utils import cached_file
@@ -187,6 +190,9 @@ def reference_embeddings(name):
     )
     window = json.loads(Path(cached_file(name, "sentence_bert_config.json")).read_text())["max_seq_length"]
     first, last = tokenizer("")["input_ids"]
+    by_first = json.loads(Path(cached_file(name, "1_Pooling/config.json")).read_text())[
+        "pooling_mode_cls_token"
+    ]
 
     @torch.no_grad()
     def embed(text, prefix):
@@ -195,13 +201,27 @@ def reference_embeddings(name):
             room = window - 2 - len(repeated)
             part, tokens = tokens[:room], tokens[room:]
             states = model(torch.tensor([[first, *repeated, *part, last]])).last_hidden_state
-            total += max(len(part), 1) * torch.nn.functional.normalize(states[0].mean(0), dim=0)
+            pooled = states[0, 0] if by_first else states[0].mean(0)
+            total += max(len(part), 1) * torch.nn.functional.normalize(pooled, dim=0)
             if not tokens:
                 return (total / total.norm()).tolist()
             repeated = tokenizer(prefix.rstrip())["input_ids"][1:-1]
 
     prefixes = PREFIXES.get(name, {"document": ""})
     return {kind: [embed(text, prefix) for text in TEXTS] for kind, prefix in prefixes.items()}
+
+
+def reference_scores(name):
+    import torch
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32)
+    with torch.no_grad():
+        return [
+            [model(**tokenizer(query, text, return_tensors="pt")).logits.item() for text in SENTENCES]
+            for query in SENTENCES[:5]
+        ]
 
 
 def check_tokens(name, path, expected):
@@ -338,21 +358,42 @@ def check_embedder(name, reference):
     return f16 >= MIN_COSINE
 
 
+def check_reranker(name, reference):
+    import anyio
+    import numpy as np
+
+    from apollia_core.embedding.reranker import Reranker
+
+    expected = np.array(reference(reference_scores, name))
+
+    async def largest_error(quantisation):
+        reranker = Reranker(f"{name}:{quantisation}")
+        scores = np.array([await reranker.score(query, SENTENCES) for query in SENTENCES[:5]], np.float64)
+        reranker.close()
+        return np.abs(np.log(scores / (1 - scores)) - expected).max()
+
+    f16, q8 = anyio.run(largest_error, "F16"), anyio.run(largest_error, "Q8_0")
+    print(f"{name}: the largest error in {expected.size} logits is {f16:.3f} at F16, {q8:.3f} at Q8_0")
+    return f16 <= MAX_LOGIT_ERROR
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--reference-python", default=sys.executable, help="has torch and transformers")
     parser.add_argument("--tiny", action="store_true", help="each architecture's logits, on random weights")
     parser.add_argument("--chat", nargs="*", default=[], help="repositories or folders: replies at F16")
     parser.add_argument("--large", nargs="*", default=[], help="likewise: prompts, and one pass at Q4_K_M")
-    parser.add_argument("--embedders", nargs="*", default=[], help="likewise, with mean pooling")
+    parser.add_argument("--embedders", nargs="*", default=[], help="likewise: vectors")
+    parser.add_argument("--rerankers", nargs="*", default=[], help="likewise: a cross-encoder's logits")
     parser.add_argument("--as-reference", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.as_reference:
         function, *arguments = options.as_reference
         print(json.dumps(globals()[function](*arguments)))
         return 0
-    if not (options.tiny or options.chat or options.large or options.embedders):
+    if not (options.tiny or options.chat or options.large or options.embedders or options.rerankers):
         options.tiny, options.chat, options.embedders = True, CHAT_MODELS, EMBEDDERS
+        options.rerankers = RERANKERS
 
     def reference(function, *arguments):
         call = json.dumps([function.__name__, *arguments])
@@ -363,6 +404,7 @@ def main():
     passed += [check_chat(name, reference) for name in options.chat]
     passed += [check_large(name, reference) for name in options.large]
     passed += [check_embedder(name, reference) for name in options.embedders]
+    passed += [check_reranker(name, reference) for name in options.rerankers]
     return 0 if all(passed) else 1
 
 

@@ -24,3 +24,10 @@ def embedding_model():
     from apollia_core.models import resolve
 
     return resolve("sentence-transformers/all-MiniLM-L6-v2:F16")
+
+
+@pytest.fixture(scope="session")
+def rerank_model():
+    from apollia_core.models import resolve
+
+    return resolve("cross-encoder/ms-marco-MiniLM-L6-v2:F16")

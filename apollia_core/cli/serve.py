@@ -21,7 +21,10 @@ _COUNT = click.IntRange(min=1)
     metavar="REF",
     help="A .gguf file, a folder of safetensors or owner/repo[:QUANT]. Default: SmolLM2-1.7B-Instruct.",
 )
-@click.option("--embedding-model", metavar="REF", help="Default: a multilingual MiniLM, loaded on first use.")
+@click.option(
+    "--embedding-model", metavar="REF", help="Default: Granite's multilingual, loaded on first use."
+)
+@click.option("--rerank-model", metavar="REF", help="Default: a multilingual MiniLM, loaded on first use.")
 @click.option(
     "--config",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
@@ -57,6 +60,7 @@ _COUNT = click.IntRange(min=1)
 def serve(
     model: str | None,
     embedding_model: str | None,
+    rerank_model: str | None,
     config: Path | None,
     names: tuple[str, ...],
     host: str,
@@ -83,6 +87,7 @@ def serve(
     configured = load_config(config) if config else {}
     model = model or configured.get("model") or (None if configured.get("backends") else DEFAULT_CHAT_MODEL)
     embedding_model = embedding_model or configured.get("embedding_model")
+    rerank_model = rerank_model or configured.get("rerank_model")
     limits: dict[str, Any] = {"max_requests": max_requests, "max_body_bytes": max_body_bytes}
     settings = Settings(
         model_names=names,
@@ -94,14 +99,19 @@ def serve(
     # uvicorn takes the signal while it runs, and passes it on once it has drained.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with suppress(KeyboardInterrupt), bind(host, port, settings) as listener:
-        chat_path, embedding_path = (ref and resolve(ref, progress=True) for ref in (model, embedding_model))
-        with Runtime(chat_path, embedding_model=embedding_path, config=config, **engine) as runtime:
+        references = model, embedding_model, rerank_model
+        chat_path, embedding_path, rerank_path = (ref and resolve(ref, progress=True) for ref in references)
+        with Runtime(
+            chat_path, embedding_model=embedding_path, rerank_model=rerank_path, config=config, **engine
+        ) as runtime:
             if not runtime.llm.default_backend:
                 raise ValueError(f"{config} has several backends: name one as default_backend")
             if embedding_path:
                 runtime.blocking.embed_many([])  # A model that cannot load fails now, not a request.
+            if rerank_path:
+                runtime.blocking.rerank("", [])
             is_local = runtime.llm.default_backend == LOCAL
-            settings = settings.named_after(model if is_local else None, embedding_model)
+            settings = settings.named_after(model if is_local else None, embedding_model, rerank_model)
             Server(runtime, settings, drain_secs=drain_secs, on_ready=_announce).run([listener])
 
 

@@ -1,1 +1,1 @@
-"""Text to vectors, with a local model."""
+"""Text to vectors, and to relevance scores, with a local model."""

@@ -1,4 +1,4 @@
-"""A loaded embedding model: how it wants its text, and how long text is cut into windows."""
+"""A loaded embedder or cross-encoder: how it wants its text, and how long text is cut into windows."""
 
 from __future__ import annotations
 
@@ -32,8 +32,10 @@ _PREFIXES = (
 )
 
 
-class EmbeddingModel:
-    def __init__(self, path: Path, *, threads: int, gpu_layers: int | None, own_kernels: bool) -> None:
+class EncoderModel:
+    def __init__(
+        self, path: Path, *, ranks: bool, threads: int, gpu_layers: int | None, own_kernels: bool
+    ) -> None:
         repack = not (own_kernels and replaces_repacking(path, threads))
         self._model = model = Model(path, gpu_layers=gpu_layers, repack=repack)
         try:
@@ -50,8 +52,15 @@ class EmbeddingModel:
             self._room = self.window - len(self._opening) - len(self._closing)
             if self._room <= max(map(len, self._repeated.values())):
                 raise ModelLoadError(f"{path} has a window of {self.window} tokens, which holds no text")
+            # BERT has one separator between a query and a text, and RoBERTa two.
+            self._separator = self._closing * (1 if model.metadata("tokenizer.ggml.model") == "bert" else 2)
+            self._second_segment = int(model.metadata(embedding_keys.SECOND_SEGMENT) or 0)
+            if 2 * self._second_segment not in (0, self._vocabulary.size):
+                raise ModelLoadError(f"{path} has no tokens for a second segment at {self._second_segment}")
             max_tokens = max(self.window, self.batch_tokens)
-            self.encoder = Encoder(model, max_tokens=max_tokens, threads=threads, own_kernels=own_kernels)
+            self.encoder = Encoder(
+                model, max_tokens=max_tokens, threads=threads, own_kernels=own_kernels, ranks=ranks
+            )
         except BaseException:
             model.close()
             raise
@@ -68,6 +77,29 @@ class EmbeddingModel:
                 prefix = self._repeated[kind]
         window = [*self._opening, *prefix, *tokens, *self._closing]
         yield window or self._vocabulary.tokenize(" "), max(len(tokens), 1)
+
+    def pair_head(self, query: str) -> list[int]:
+        """What comes before the text in each of a cross-encoder's windows."""
+        head, most = list(self._opening), (self._room - len(self._separator)) // 2
+        for passage in _passages(query):
+            if len(head := head + self._vocabulary.tokenize(passage)) > len(self._opening) + most:
+                raise ValueError(f"the query is too long to rerank by: the most is {most} tokens")
+        return head + self._separator
+
+    def pair_windows(self, head: list[int], text: str) -> Iterator[list[int]]:
+        """Windows that cover the text. They overlap, so that an answer is whole in one of them."""
+
+        def window(tokens: list[int]) -> list[int]:
+            return head + [token + self._second_segment for token in (*tokens, *self._closing)]
+
+        room = self.window - len(head) - len(self._closing)
+        tokens: list[int] = []
+        for passage in _passages(text):
+            tokens += self._vocabulary.tokenize(passage)
+            while len(tokens) > room:
+                yield window(tokens[:room])
+                del tokens[: room - room // 8]
+        yield window(tokens)
 
     def close(self) -> None:
         self.encoder.close()

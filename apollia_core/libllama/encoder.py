@@ -1,4 +1,4 @@
-"""A context that turns token sequences into pooled vectors."""
+"""A context that turns token sequences into pooled vectors, or into a cross-encoder's scores."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from apollia_core.errors import BackendError, ModelLoadError
-from apollia_core.libllama import kernels
+from apollia_core.libllama import ggml, kernels
 from apollia_core.libllama.batch import Batch
 from apollia_core.libllama.library import address_of, api, captured_errors
 from apollia_core.libllama.model import Model
@@ -27,25 +27,33 @@ class Encoder:
 
     MAX_SEQUENCES = 64
 
-    def __init__(self, model: Model, *, max_tokens: int, threads: int, own_kernels: bool) -> None:
+    def __init__(
+        self, model: Model, *, max_tokens: int, threads: int, own_kernels: bool, ranks: bool = False
+    ) -> None:
         self._model = model
-        self.dimensions = model.embedding_size
+        self.dimensions = 1 if ranks else model.embedding_size
+        if ranks and not _is_cross_encoder(model):
+            raise ModelLoadError(f"{model.path} is not a BERT-style cross-encoder with one score")
         capacity = max(max_tokens, self.MAX_SEQUENCES)
         params = api.llama_context_default_params()
         params.n_ctx = params.n_batch = params.n_ubatch = capacity
         params.n_seq_max = self.MAX_SEQUENCES
         params.n_threads = params.n_threads_batch = threads
         params.embeddings = params.kv_unified = params.no_perf = True
+        if ranks:  # Many published files do not declare it.
+            params.pooling_type = api.LLAMA_POOLING_TYPE_RANK
         params.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_ENABLED
         self.kernels = kernels.install(params, model) if own_kernels else kernels.SWITCHED_OFF
         with captured_errors() as errors:
             self._context = api.llama_init_from_model(model.pointer, params)
         if not self._context:
             raise ModelLoadError(f"cannot embed with {model.path}: {'; '.join(errors)}")
-        self.pooling = _POOLING.get(api.llama_pooling_type(self._context), "")
+        self.pooling = "rank" if ranks else _POOLING.get(api.llama_pooling_type(self._context), "")
         if not self.pooling:
             self.close()
-            raise ModelLoadError(f"{model.path} is not an embedding model: it declares no pooling")
+            raise ModelLoadError(
+                f"{model.path} is not an embedding model: it declares no pooling into a vector"
+            )
         self._batch = Batch(self._context, capacity, capacity, address_of)
 
     def encode(self, sequences: Sequence[Sequence[int]]) -> NDArray[np.float32]:
@@ -70,3 +78,11 @@ class Encoder:
         if self._context:
             api.llama_free(self._context)
             self._context = None
+
+
+def _is_cross_encoder(model: Model) -> bool:
+    return (
+        any(tensor.name == "cls.output.weight" for tensor in ggml.stored_tensors(model.path))
+        and api.llama_model_n_cls_out(model.pointer) == 1
+        and model.metadata("tokenizer.chat_template.rerank") is None  # Those are chat models, with a prompt.
+    )

@@ -146,6 +146,7 @@ class BlockingLlm:
     chat = _blocking(LlmProxy.chat)
     embed = _blocking(LlmProxy.embed)
     embed_many = _blocking(LlmProxy.embed_many)
+    rerank = _blocking(LlmProxy.rerank)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Wait for any async call of this library, as in `run(react(ctx, system, user))`."""

@@ -21,6 +21,7 @@ class _File(BaseModel):
 
     model: str | None = None
     embedding_model: str | None = None
+    rerank_model: str | None = None
     default_backend: str | None = None
     fallback: list[str] = []
     backends: dict[str, dict[str, Any]] = {}
@@ -48,7 +49,7 @@ def _settings(document: dict[str, Any], folder: Path) -> dict[str, Any]:
     settings["backends"] = {name: _backend(name, table) for name, table in settings["backends"].items()}
     if directory := engine.get("prefix_cache_dir"):
         engine["prefix_cache_dir"] = folder / Path(directory).expanduser()
-    for key in ("model", "embedding_model"):
+    for key in ("model", "embedding_model", "rerank_model"):
         reference = settings[key]
         if reference and (
             reference.startswith(".") or reference.endswith(".gguf") or (folder / reference).exists()

@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from apollia_core.embedding.embedder import Kind
+
 T = TypeVar("T")
 Messages: TypeAlias = Iterable[Mapping[str, Any]]
 
@@ -98,13 +100,17 @@ class LlmProxy:
             raise group.exceptions[0] from None
         return [results[index] for index in range(len(calls))]
 
-    async def embed(self, text: str, *, backend: str | None = None) -> list[float]:
+    async def embed(self, text: str, *, backend: str | None = None, kind: Kind = "document") -> list[float]:
         """Embed one text: with the local embedding model, unless `backend` names another."""
-        vector: list[float] = (await self.embed_many([text], backend=backend))[0].tolist()
+        vector: list[float] = (await self.embed_many([text], backend=backend, kind=kind))[0].tolist()
         return vector
 
-    async def embed_many(self, texts: Iterable[str], *, backend: str | None = None) -> NDArray[np.float32]:
-        """Embed texts in batches, and return one row for each."""
+    async def embed_many(
+        self, texts: Iterable[str], *, backend: str | None = None, kind: Kind = "document"
+    ) -> NDArray[np.float32]:
+        """Embed texts in batches, and return one row for each. Some local models mark a "query" apart."""
+        if kind not in ("query", "document"):
+            raise ValueError(f"kind must be 'query' or 'document', got {kind!r}")
         if isinstance(texts, str) or not isinstance(texts, Iterable):
             raise ValueError(f"texts must be a list of str, not {type(texts).__name__}")
         texts = list(texts)
@@ -114,18 +120,30 @@ class LlmProxy:
         if budget := self._budget:
             budget.check()
         if not budget or backend is None or backend == LOCAL:
-            return await self._in_time(self._router.embed(texts, backend, self._caller))
+            return await self._in_time(self._router.embed(texts, kind, backend, self._caller))
         self._require_prices([backend], "embedding_price")
         charges: list[Usage] = []
         try:
             caller = replace(self._caller, charge=charges.append)
-            vectors = await self._in_time(self._router.embed(texts, backend, caller))
+            vectors = await self._in_time(self._router.embed(texts, kind, backend, caller))
             if texts and not charges:
                 charges.append(Usage(max(1, sum(map(text_tokens, texts)))))
             return vectors
         finally:
             for usage in charges:
                 budget.charge(self._priced(usage, backend, "embedding_price"))
+
+    async def rerank(
+        self, query: str, texts: Iterable[str], *, limit: int | None = None
+    ) -> list[tuple[int, float]]:
+        """Each text's position and its relevance to the query, best first, by the local cross-encoder."""
+        from apollia_core.embedding.reranker import best_first
+
+        if limit is not None and (not isinstance(limit, int) or limit < 0):
+            raise ValueError(f"limit must be a whole number, and not negative; got {limit!r}")
+        if self._budget:
+            self._budget.check()
+        return best_first(await self._in_time(self._router.reranker().score(query, texts)), limit)
 
     def _prepare(self, messages: Messages, options: Options) -> Call:
         call = prepare(messages, options)

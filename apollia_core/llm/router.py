@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from apollia_core.embedding.embedder import Embedder
+    from apollia_core.embedding.embedder import Embedder, Kind
+    from apollia_core.embedding.reranker import Reranker
 
 T = TypeVar("T")
 Events = AsyncGenerator[ReplyEvent, None]
@@ -38,6 +39,7 @@ class LlmRouter:
         backends: Mapping[str, Backend],
         *,
         embedder: Callable[[], Embedder],
+        reranker: Callable[[], Reranker],
         default: str | None = None,
         fallback: Sequence[str] = (),
         context_length: int | None = None,
@@ -45,6 +47,7 @@ class LlmRouter:
         self.backends = dict(backends)
         self.closed = False
         self._embedder = embedder
+        self.reranker = reranker
         self._context_length = context_length  # for a backend that does not know its own
         if isinstance(fallback, str):
             raise ValueError(f"fallback must be a list of names, such as [{fallback!r}]")
@@ -97,10 +100,12 @@ class LlmRouter:
                 logger.warning("backend %r failed, falling back: %s", name, error)
         raise AssertionError("a route is never empty")
 
-    async def embed(self, texts: Sequence[str], name: str | None, caller: Caller) -> NDArray[np.float32]:
+    async def embed(
+        self, texts: Sequence[str], kind: Kind, name: str | None, caller: Caller
+    ) -> NDArray[np.float32]:
         """There is no fallback here: two models' vectors cannot be compared."""
         if name is None or name == LOCAL:
-            return await self._embedder().embed(texts)
+            return await self._embedder().embed(texts, kind=kind)
         backend = self.backend(name)
         return await self._retrying(name, lambda: _on_behalf(caller, backend.embed(texts)))
 

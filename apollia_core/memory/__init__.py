@@ -1,4 +1,4 @@
-"""`Memory`, an agent's store on SQLite, and `VectorIndex`. Each works, and is imported, without the other."""
+"""`Memory`, an agent's store on SQLite, and `VectorIndex`, which also works alone."""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -1,139 +1,249 @@
-"""The SQLite file: its schema, and the transactions that everything else runs in.
+"""The SQLite file: its connections, and the transactions that everything else runs in.
 
-A row of `entries` never changes and its id is never reused: a new value is a new row. So whatever was derived
-from an id (its terms, its vector, its place in an index in any process) is either right or refers to nothing.
+A process has one `Database` for each file. A transaction borrows a connection, so a read never queues behind
+a write. Connections stay open only while some `Memory` uses the file.
 """
 
 from __future__ import annotations
 
+import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from apollia_core.errors import ApolliaError, CorruptFile
+from apollia_core.memory import schema
+from apollia_core.memory.waiting import Lane, queued_at, stop_if_cancelled
 
-SCHEMA_VERSION = 1
-_APPLICATION_ID = int.from_bytes(b"APOL")
-_BUSY_SECONDS = 60
+BUSY_SECONDS = 60.0
+_POLL_SECONDS = 0.05  # A wait notices this soon that it was cancelled.
+_READERS = 4
+_MOST_CONNECTIONS = 32  # Over all stores. Each takes two or three descriptors.
+_LOG_BYTES_KEPT = 8 * 2**20
 
-_SCHEMA = (
-    """CREATE TABLE entries (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        namespace TEXT NOT NULL,
-        kind TEXT NOT NULL,
-        name TEXT NOT NULL,
-        weight REAL NOT NULL,
-        written_at REAL NOT NULL,
-        expires_at REAL,
-        origin TEXT,
-        metadata TEXT,
-        content TEXT NOT NULL,
-        UNIQUE (namespace, kind, name)
-    )""",
-    "CREATE INDEX entries_in_order ON entries (namespace, id, expires_at)",
-    "CREATE INDEX entries_by_age ON entries (namespace, kind, written_at)",
-    "CREATE INDEX entries_by_expiry ON entries (expires_at) WHERE expires_at IS NOT NULL",
-    # keywords.py does the tokenising; `ascii` only splits its result at the spaces.
-    "CREATE VIRTUAL TABLE keywords USING fts5(terms, tokenize = 'ascii')",
-    "CREATE TABLE vectors (id INTEGER PRIMARY KEY, namespace TEXT NOT NULL, vector BLOB NOT NULL)",
-    "CREATE INDEX vectors_in_order ON vectors (namespace, id)",
-    "CREATE TABLE embedder (generation TEXT NOT NULL, identity TEXT NOT NULL, probe BLOB NOT NULL)",
-    "CREATE TABLE snapshots (namespace TEXT PRIMARY KEY, file TEXT NOT NULL)",
-    """CREATE TRIGGER forget AFTER DELETE ON entries BEGIN
-        DELETE FROM keywords WHERE rowid = old.id;
-        DELETE FROM vectors WHERE id = old.id;
-    END""",
-    f"PRAGMA application_id = {_APPLICATION_ID}",
-    f"PRAGMA user_version = {SCHEMA_VERSION}",
-)
+
+class _Connection:
+    """Whoever holds `claim` may use it. No step waits, since the garbage collector may call `retire`."""
+
+    def __init__(self, sqlite: sqlite3.Connection, files: object) -> None:
+        self.sqlite = sqlite
+        self.files = files  # What `Database._files` gave when it was opened.
+        self.retired = False
+        self.claim = threading.Lock()
+        self.claim.acquire()
+
+    def release(self) -> None:
+        self.claim.release()
+        if self.retired:
+            self.retire()
+
+    def retire(self) -> None:
+        self.retired = True
+        if self.claim.acquire(blocking=False):
+            self.sqlite.close()
+
+
+_opened: deque[_Connection] = deque()
 
 
 class Database:
-    """One connection, opened on first use, for any thread. Every method blocks."""
+    """For any thread. Transactions block, so run them in `reads` or `writes`."""
 
     def __init__(self, path: Path | None) -> None:
         self.path = path  # None keeps everything in memory.
-        self._connection: sqlite3.Connection | None = None
-        self._lock = threading.Lock()
-        self._closed = False
+        self.reads, self.writes = Lane(_READERS), Lane(1)
+        self._users: set[object] = set()
+        self._connections: list[_Connection] = []
+        self._opening = threading.Lock()
+        self._writing = threading.Lock()
+        # With no file, or one that is read-only, the one connection to a store in memory.
+        self._private: _Connection | None = None
 
-    def reading(self) -> AbstractContextManager[sqlite3.Connection]:
-        return self._transaction("BEGIN")
+    @property
+    def on_disk(self) -> bool:
+        return self.path is not None and self._private is None
 
-    def writing(self) -> AbstractContextManager[sqlite3.Connection]:
-        """On disk when the block ends. The write lock is taken first: an upgrade would not wait for it."""
-        return self._transaction("BEGIN IMMEDIATE")
+    def join(self, user: object) -> None:
+        self._users.add(user)
 
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            if self._connection:
-                self._connection.close()
+    def leave(self, user: object) -> None:
+        self._users.discard(user)
+        if not self._users:
+            for connection in self._connections:
+                connection.retire()
 
     @contextmanager
-    def _transaction(self, begin: str) -> Iterator[sqlite3.Connection]:
-        with self._lock:
-            if self._closed:
-                raise ApolliaError(f"the memory at {self.path} is closed")
-            try:
-                self._connection = self._connection or self._open()
-                with self._connection:
-                    self._connection.execute(begin)
-                    yield self._connection
-            except (sqlite3.Error, OSError) as error:
-                if _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-                    raise CorruptFile(f"{self.path} is damaged, or not a memory store: {error}") from error
-                raise ApolliaError(f"cannot use the memory at {self.path}: {error}") from error
+    def reading(self) -> Iterator[sqlite3.Connection]:
+        with self._borrowed() as connection, connection.sqlite as sqlite:
+            sqlite.execute("BEGIN")
+            self._persist(lambda: self._check_version(sqlite))
+            yield sqlite
 
-    def _open(self) -> sqlite3.Connection:
-        if self.path:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-        connection = sqlite3.connect(
-            self.path or ":memory:", timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+    @contextmanager
+    def writing(
+        self, *, derived: bool = False, patience: float | None = None
+    ) -> Iterator[sqlite3.Connection]:
+        """On disk when the block ends. A read-only store takes only `derived` data, in memory."""
+        deadline = time.monotonic() + patience if patience else queued_at() + BUSY_SECONDS
+        with self._write_turn(deadline), self._borrowed() as connection:
+            if self.path and self._private and not derived:
+                raise ApolliaError(f"the memory at {self.path} is read-only")
+            with connection.sqlite as sqlite:
+                # The write lock is taken first: an upgrade would not wait for it.
+                self._persist(lambda: sqlite.execute("BEGIN IMMEDIATE"), deadline)
+                self._check_version(sqlite)
+                yield sqlite
+                if not derived:  # Vectors are worth keeping.
+                    stop_if_cancelled()
+            if self.on_disk and connection.files != self._files():
+                raise ApolliaError(f"the memory at {self.path} was deleted or replaced during a write")
+
+    def empty_log(self) -> None:
+        """The write-ahead log holds earlier versions of pages, and so the text that was deleted from them."""
+        with self._borrowed() as connection:
+            self._persist(
+                lambda: not connection.sqlite.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0],
+                problem="what was forgotten is still in its log, which another connection is using",
+            )
+
+    @contextmanager
+    def _write_turn(self, deadline: float) -> Iterator[None]:
+        """Quicker and fairer, among this process's writers, than polling SQLite's lock."""
+        self._persist(lambda: self._writing.acquire(timeout=_POLL_SECONDS), deadline)
+        try:
+            yield
+        finally:
+            self._writing.release()
+
+    def _persist(
+        self,
+        attempt: Callable[[], object],
+        deadline: float | None = None,
+        problem: str = "another connection keeps it locked",
+    ) -> None:
+        """Repeat `attempt` while it returns False or finds the database busy."""
+        deadline = deadline or time.monotonic() + BUSY_SECONDS
+        while True:
+            try:
+                if attempt() is not False:
+                    return
+            except sqlite3.OperationalError as error:
+                if _code(error) != sqlite3.SQLITE_BUSY:
+                    raise
+            if time.monotonic() > deadline:
+                raise ApolliaError(f"gave up waiting for the memory at {self.path}: {problem}")
+            stop_if_cancelled()
+            time.sleep(0.002)  # SQLite does not wait for some of its locks.
+
+    @contextmanager
+    def _borrowed(self) -> Iterator[_Connection]:
+        try:
+            connection = self._idle() or self._open()
+            try:
+                yield connection
+            finally:
+                connection.retired |= not self._users and connection is not self._private
+                connection.release()
+        except (sqlite3.Error, OSError) as error:
+            if _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                raise CorruptFile(f"{self.path} is damaged, or not a memory store: {error}") from error
+            raise ApolliaError(f"cannot use the memory at {self.path}: {error}") from error
+
+    def _idle(self) -> _Connection | None:
+        files = self._files()
+        if (private := self._private) and private.files == files:
+            private.claim.acquire()
+            return private
+        for connection in self._connections:
+            if connection.files != files:  # Deleted or replaced: what is written there would be lost.
+                connection.retire()
+            elif connection.claim.acquire(blocking=False):
+                return connection
+        return None
+
+    def _files(self) -> object:
+        """Changes when the path leads to other files, after a fork, and when a read-only store is changed."""
+        marks: list[object] = [os.getpid()]
+        for name in (self.path, f"{self.path}-wal") if self.path else ():
+            with suppress(FileNotFoundError):
+                status = os.stat(name)
+                marks.append((status.st_ino, self._private and (status.st_mtime_ns, status.st_size)))
+        return marks if self.path else None
+
+    def _open(self) -> _Connection:
+        self._persist(lambda: self._opening.acquire(timeout=_POLL_SECONDS))
+        try:
+            return self._idle() or self._connect()
+        finally:
+            self._opening.release()
+
+    def _connect(self) -> _Connection:
+        path = self.path if self.path and not _is_read_only(self.path) else None
+        if path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError):  # SQLite gives its other files the same mode.
+                os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+        sqlite = sqlite3.connect(
+            path or ":memory:", timeout=_POLL_SECONDS, isolation_level=None, check_same_thread=False
         )
         try:
-            is_new = self._is_new(connection)  # First, so that another program's file is left as it is.
-            _use_write_ahead_log(connection)
-            connection.execute("PRAGMA synchronous = FULL")
-            if is_new:
-                with connection:
-                    connection.execute("BEGIN IMMEDIATE")
-                    if self._is_new(connection):
-                        for statement in _SCHEMA:
-                            connection.execute(statement)
+            if self.path and not path:
+                _copy(self.path, sqlite)
+            self._persist(lambda: self._prepare(sqlite, path))
         except BaseException:
-            connection.close()
+            sqlite.close()
             raise
+        connection = _Connection(sqlite, None)
+        self._private = None if path else connection
+        connection.files = self._files()
+        if path:
+            self._connections = [*(other for other in self._connections if not other.retired), connection]
+            _opened.append(connection)
+            with suppress(IndexError):
+                while len(_opened) > _MOST_CONNECTIONS:
+                    _opened.popleft().retire()
         return connection
 
-    def _is_new(self, connection: sqlite3.Connection) -> bool:
-        application, version, objects = connection.execute(
-            "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema) "
-            "FROM pragma_application_id, pragma_user_version"
-        ).fetchone()
-        if objects and application != _APPLICATION_ID:
-            raise CorruptFile(f"{self.path} is another program's database, not a memory store")
-        if objects and version != SCHEMA_VERSION:
-            raise CorruptFile(
-                f"{self.path} has schema version {version}; this library reads {SCHEMA_VERSION}"
-            )
-        return not objects
-
-
-def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
-    """SQLite does not wait for this statement's lock, which two processes creating a store contend for."""
-    deadline = time.monotonic() + _BUSY_SECONDS
-    while True:
-        try:
-            connection.execute("PRAGMA journal_mode = WAL")
+    def _prepare(self, sqlite: sqlite3.Connection, path: Path | None) -> None:
+        version = schema.version_of(sqlite, self.path)  # First, so that another program's file is left alone.
+        sqlite.execute("PRAGMA journal_mode = WAL")
+        sqlite.execute("PRAGMA synchronous = FULL")
+        sqlite.execute("PRAGMA secure_delete = ON")
+        sqlite.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES_KEPT}")
+        if version == schema.VERSION:
+            schema.version_of(sqlite, self.path)  # Opens the log.
             return
-        except sqlite3.OperationalError as error:
-            if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)
+        if path:
+            _keep_to_owner(path)
+        schema.upgrade(sqlite, self.path)
+        sqlite.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def _check_version(self, sqlite: sqlite3.Connection) -> None:
+        if sqlite.execute("PRAGMA user_version").fetchone()[0] != schema.VERSION:
+            schema.version_of(sqlite, self.path)
+            raise CorruptFile(f"{self.path} was overwritten while it was open")
+
+
+def _is_read_only(path: Path) -> bool:
+    return path.is_file() and not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK))
+
+
+def _copy(path: Path, target: sqlite3.Connection) -> None:
+    # Unless told that nobody writes, SQLite reads such a file only with a log, which it cannot create here.
+    option = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
+    with closing(sqlite3.connect(f"{path.as_uri()}?{option}", uri=True, timeout=BUSY_SECONDS)) as source:
+        source.backup(target)
+
+
+def _keep_to_owner(path: Path) -> None:
+    folder = Path(f"{path}-index")
+    for file in (path, Path(f"{path}-wal"), Path(f"{path}-shm"), folder, *folder.glob("*")):
+        with suppress(FileNotFoundError, PermissionError):  # Another user's file stays as they set it.
+            file.chmod(file.stat().st_mode & 0o700)
 
 
 def _code(error: Exception) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
@@ -49,9 +49,16 @@ class Entry(NamedTuple):
             "expires_at": expires_at,
         }
 
-    def as_hit(self, score: float) -> dict[str, Any]:
-        hit = {"content": self.text, "score": score, "source": self.kind, "timestamp": iso(self.written_at)}
-        return self.as_dict() | hit
+    def as_result(self) -> dict[str, Any]:
+        """What `get` and `search` return, which has the same keys for both kinds, and each kind's own."""
+        source = self.origin if self.kind == "semantic" and self.origin else self.kind
+        common = {
+            "content": self.text,
+            "kind": self.kind,
+            "source": source,
+            "timestamp": iso(self.written_at),
+        }
+        return self.as_dict() | common
 
 
 def event(
@@ -77,7 +84,7 @@ def event(
         None if task_id is None else checked_text("task_id", task_id),
         encoded,
         written_at,
-        _expiry(expires_at),
+        _capped(expires_at),
     )
 
 
@@ -92,7 +99,7 @@ def fact(
         None if source is None else checked_text("source", source),
         None,
         written_at,
-        _expiry(expires_at),
+        _capped(expires_at),
     )
 
 
@@ -112,5 +119,14 @@ def _fraction(name: str, value: float) -> float:
     return float(value)
 
 
-def _expiry(timestamp: float | None) -> float | None:
+def expiry(now: float, expires_in: timedelta | float | None) -> float | None:
+    if expires_in is None:
+        return None
+    seconds = expires_in.total_seconds() if isinstance(expires_in, timedelta) else expires_in
+    if not isinstance(seconds, int | float) or not seconds >= 0:
+        raise ValueError(f"expires_in must be a timedelta or seconds, and not negative; got {expires_in!r}")
+    return now + seconds
+
+
+def _capped(timestamp: float | None) -> float | None:
     return None if timestamp is None else min(timestamp, _LAST_DATE)

@@ -2,38 +2,49 @@
 
 from __future__ import annotations
 
-import importlib
+import json
 import logging
+import math
 import os
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Mapping
+import weakref
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
+from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+from typing import Any, Literal, Protocol, Self, TypeVar, get_args
 
 import anyio
-from anyio.to_thread import run_sync
 
-from apollia_core.errors import BackendNotConfigured
-from apollia_core.memory import transfer
-from apollia_core.memory.database import Database
-from apollia_core.memory.entries import Entry, checked_text, event, fact
-from apollia_core.memory.store import Scored, Store
-
-if TYPE_CHECKING:
-    from apollia_core.memory.semantic import Embedder, SemanticSearch
+from apollia_core.errors import ApolliaError, BackendNotConfigured
+from apollia_core.memory import filters, passages, ranking, transfer
+from apollia_core.memory.entries import Entry, checked_text, event, expiry, fact
+from apollia_core.memory.filters import Where
+from apollia_core.memory.loaded import LoadedIndexes
+from apollia_core.memory.replica import Replica
+from apollia_core.memory.semantic import Embedder, Progress, SemanticSearch
+from apollia_core.memory.sharing import replica_of
+from apollia_core.memory.store import Store
+from apollia_core.memory.vectors import Floats
 
 logger = logging.getLogger("apollia_core.memory")
 
+T = TypeVar("T")
 Mode = Literal["keyword", "semantic", "hybrid"]
 
-_FUSION_OFFSET = 60  # From the paper on reciprocal rank fusion (Cormack, Clarke and Büttcher, 2009).
-_FUSION_CANDIDATES = 20
+_RERANKED = 20
+_EVENT_KEYS = ("content", "id", "importance", "task_id", "metadata", "expires_in")
+_PASSAGE_KEYS = ("source", "passage", "start", "end")
+
+
+class Reranker(Protocol):
+    async def score(self, query: str, texts: list[str]) -> Floats:
+        """How well each text answers the query."""
 
 
 class Memory:
-    """One namespace of a store. The file is opened on first use.
+    """One namespace of a store, for any thread and event loop. The file is opened on first use.
 
     A new store records `embedder`. With `embedder_for`, which opens a model reference, an existing store
     uses the embedder that it recorded; without, it refuses an `embedder` that gives other vectors.
@@ -46,32 +57,76 @@ class Memory:
         namespace: str = "default",
         embedder: Embedder | None = None,
         embedder_for: Callable[[str], Embedder] | None = None,
+        reranker: Reranker | None = None,
+        loaded: LoadedIndexes | None = None,
     ) -> None:
         if not checked_text("namespace", namespace):
             raise ValueError("the namespace is empty")
         self.namespace = namespace
-        self._database = Database(None if path == ":memory:" else Path(path).expanduser().absolute())
-        self._store = Store(self._database, namespace)
-        self._embedder = embedder
-        self._embedder_for = embedder_for
-        self._semantic: SemanticSearch | None = None
+        file = None if path == ":memory:" else Path(os.path.realpath(os.path.expanduser(path)))
+        self._path = file
+        self._shared: Replica | None = replica_of(file, namespace)  # None once closed.
+        self._loaded = loaded
+        self._semantic = embedder and SemanticSearch(self._replica, embedder, embedder_for)
+        self._reranker = reranker
+        self._store.database.join(user := object())
+        self._leave = weakref.finalize(self, self._store.database.leave, user)
+        self._keep_loaded(self._replica)
 
     async def record(
         self,
         content: str,
         *,
+        id: str | None = None,
         importance: float = 0.5,
         task_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
         expires_in: timedelta | float | None = None,
     ) -> str:
-        """Store an event, and return its id. `expires_in` is a timedelta or seconds."""
-        now = time.time()
-        entry = event(
-            str(uuid.uuid4()), content, importance, task_id, metadata, now, _expiry(now, expires_in)
-        )
-        await run_sync(self._store.add, [entry])
+        """Store an event, in place of any with the same id, and return the id."""
+        entry = _event(content, id, importance, task_id, metadata, expires_in)
+        await self._write(self._store.record, [entry])
         return entry.name
+
+    async def record_many(self, events: Iterable[str | Mapping[str, Any]]) -> list[str]:
+        """Store all or none, and return their ids. Each is a text, or a dict of `record`'s arguments."""
+        if isinstance(events, str | Mapping) or not isinstance(events, Iterable):
+            raise ValueError(f"events must be a list, not {type(events).__name__}")
+        items = list(events)
+
+        def write() -> list[str]:
+            entries = [_listed_event(position, item) for position, item in enumerate(items)]
+            self._store.record(entries)
+            return [entry.name for entry in entries]
+
+        return await self._write(write)
+
+    async def add_document(
+        self,
+        text: str,
+        *,
+        source: str,
+        metadata: Mapping[str, Any] | None = None,
+        size: int = 1000,
+        overlap: int | None = None,
+    ) -> list[str]:
+        """Store a text as passages of at most `size` characters, in place of the source's earlier ones."""
+        if not checked_text("source", source):
+            raise ValueError("the source is empty")
+        shared = json.loads(_event(text, metadata=metadata).metadata or "{}")
+        if taken := [key for key in _PASSAGE_KEYS if key in shared]:
+            raise ValueError(f"a passage has its own {', '.join(taken)}: use other keys in metadata")
+        overlap = _count("size", size) // 5 if overlap is None else overlap
+
+        def write() -> list[str]:
+            entries = []
+            for number, (start, end) in enumerate(passages.spans(text, size, overlap)):
+                place = dict(zip(_PASSAGE_KEYS, (source, number, start, end), strict=True))
+                entries.append(_event(text[start:end], f"{source}#{number}", metadata=shared | place))
+            self._store.replace_document(entries, filters.parse({"source": source}), f"{source}#")
+            return [entry.name for entry in entries]
+
+        return await self._write(write)
 
     async def remember(
         self,
@@ -81,21 +136,20 @@ class Memory:
         source: str | None = None,
         confidence: float = 1.0,
         expires_in: timedelta | float | None = None,
-    ) -> None:
-        """Store a fact under a key. It replaces the key's value, unless that has a higher confidence."""
+    ) -> bool:
+        """Store a fact under a key. False if it was not stored, because the key's value is more confident."""
         now = time.time()
-        await run_sync(
-            self._store.overwrite, fact(key, value, confidence, source, now, _expiry(now, expires_in))
-        )
+        entry = fact(key, value, confidence, source, now, expiry(now, expires_in))
+        return await self._write(self._store.remember, entry)
 
     async def recall(self, key: str) -> str | None:
-        entry = await run_sync(self._store.fact, checked_text("key", key))
+        entry = await self._read(self._store.fact, checked_text("key", key))
         return entry.content if entry else None
 
     async def recall_entry(self, key: str, *, injection_reason: str | None = None) -> dict[str, Any] | None:
         """A fact with its confidence, source and dates. `injection_reason` is logged."""
         logger.debug("recalling %r because %r", key, injection_reason)
-        entry = await run_sync(self._store.fact, checked_text("key", key))
+        entry = await self._read(self._store.fact, checked_text("key", key))
         return entry.as_dict() if entry else None
 
     async def recall_all(
@@ -103,52 +157,111 @@ class Memory:
     ) -> list[dict[str, Any]]:
         """Facts as `recall_entry` gives them, newest first."""
         logger.debug("recalling all facts because %r", injection_reason)
-        limit = _checked_limit(limit)
-        return await run_sync(lambda: [entry.as_dict() for entry in self._store.newest_facts(limit)])
+        limit = _count("limit", limit)
+        return await self._read(lambda: [entry.as_dict() for entry in self._store.newest_facts(limit)])
 
-    async def forget(self, key: str) -> None:
-        """Delete the fact with this key, or the event with this id, if there is one."""
-        await run_sync(self._store.delete, checked_text("key", key))
+    async def get(
+        self,
+        ids: str | Sequence[str] | None = None,
+        *,
+        where: Where | None = None,
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> list[dict[str, Any]]:
+        """The entries with these ids or keys that pass `where`: in the order asked, or else oldest first."""
+        arguments = _names(ids), filters.parse(where), _count("offset", offset)
+        most = _count("limit", 2**62 if limit is None else limit)
+        return await self._read(lambda: [entry.as_result() for entry in self._store.get(*arguments, most)])
+
+    async def count(self, *, where: Where | None = None) -> int:
+        return await self._read(self._store.count, filters.parse(where))
+
+    async def forget(self, key: str | Sequence[str] | None = None, *, where: Where | None = None) -> int:
+        """Erase the entries that `get` would return, from the files too, and count them."""
+        names, condition = _names(key), filters.parse(where)
+        if names is None and condition is None:
+            raise ValueError("forget needs a key, an id, or where= with a condition")
+        replica = self._replica
+        count = await self._write(replica.forget, names, condition)
+        self._keep_loaded(replica)
+        return count
 
     async def search(
-        self, query: str, *, limit: int = 10, mode: Mode = "keyword", any_word: bool = False
+        self,
+        query: str,
+        *,
+        limit: int = 10,
+        mode: Mode = "keyword",
+        where: Where | None = None,
+        any_word: bool = True,
+        min_score: float | None = None,
+        rerank: bool | int = False,
+        on_progress: Progress | None = None,
     ) -> list[dict[str, Any]]:
-        """Events and facts, best first. A keyword match needs every word, or one with `any_word`."""
-        mode, limit = _checked_mode(mode), _checked_limit(limit)
+        """Events and facts, best first. `rerank` has a cross-encoder order the best 20, or so many."""
+        mode, limit, condition = _mode(mode), _count("limit", limit), filters.parse(where)
+        if min_score is not None and (not isinstance(min_score, Real) or math.isnan(min_score)):
+            raise ValueError(f"min_score must be a number, got {min_score!r}")
+        depth = max(limit, _RERANKED if rerank is True else _count("rerank", rerank))
+        if rerank and self._reranker is None:
+            raise BackendNotConfigured("rerank needs a memory with a reranker")
         if not checked_text("query", query).strip() or not limit:
             return []
-        depth = max(limit, _FUSION_CANDIDATES) if mode == "hybrid" else limit
-        rankings = []
-        # The slow search goes first, so that what is forgotten while it runs is in neither result.
-        if mode != "keyword":
-            rankings.append(await (await self._semantic_search()).search(query, depth))
+        search = ranking.Search(query, depth, condition, any_word)
 
-        def finish() -> list[dict[str, Any]]:
-            if mode != "semantic":
-                rankings.append(self._store.search(query, depth, any_word=any_word))
-            best = _fused(rankings)[:limit] if mode == "hybrid" else rankings[0].values()
-            return [entry.as_hit(score) for entry, score in best]
+        def by_keyword() -> ranking.Hits:
+            with self._store.reading() as space:
+                return ranking.by_keyword(space, search)
 
-        return await run_sync(finish)
+        if mode == "keyword":
+            hits = await self._read(by_keyword)
+        else:
+            method = ranking.by_meaning if mode == "semantic" else ranking.by_both
+            hits = await self._by_meaning(lambda semantic: semantic.search(search, method, on_progress))
+        if rerank and hits and self._reranker:
+            scores = await self._reranker.score(query, [entry.text for entry, _ in hits])
+            rescored = [(entry, float(score)) for (entry, _), score in zip(hits, scores, strict=True)]
+            hits = sorted(rescored, key=lambda hit: -hit[1])[:limit]
+
+        def results() -> list[dict[str, Any]]:
+            least = -math.inf if min_score is None else min_score
+            return [entry.as_result() | {"score": score} for entry, score in hits if score >= least]
+
+        return await self._read(results) if len(hits) > 100 else results()
+
+    async def catch_up(self, *, on_progress: Progress | None = None) -> None:
+        """Embed and index what is new, which the next semantic search would do first."""
+        await self._by_meaning(lambda semantic: semantic.catch_up(on_progress))
+
+    async def reembed(self, *, on_progress: Progress | None = None) -> None:
+        """Switch the whole store to this memory's embedder. Other namespaces follow at their next search."""
+        await self._by_meaning(lambda semantic: semantic.reembed(on_progress))
 
     async def export(self) -> dict[str, Any]:
         """The namespace's entries, as JSON data."""
-        return await run_sync(lambda: transfer.pack(self.namespace, self._store.after(0).values()))
+        return await self._read(lambda: transfer.pack(self.namespace, self._store.everything()))
 
     async def import_data(self, data: Mapping[str, Any], *, replace: bool = False) -> int:
         """Add an export's entries, all or none, and count them. Known ids and keys are skipped.
 
         `replace` empties the namespace first.
         """
-        return await run_sync(lambda: self._store.add(transfer.unpack(data), replace=replace))
+        count = await self._write(lambda: self._store.add(transfer.unpack(data), replace=replace))
+        if replace:
+            await self.forget([])  # What was replaced leaves the log and the saved index.
+        return count
 
-    async def reembed(self) -> None:
-        """Switch the whole store to this memory's embedder. Other namespaces follow at their next search."""
-        await (await self._semantic_search()).reembed()
-
-    def tools(self, *, mode: Mode = "keyword", limit: int = 5) -> list[Callable[..., Awaitable[str]]]:
+    def tools(
+        self,
+        *,
+        mode: Mode = "keyword",
+        limit: int = 5,
+        where: Where | None = None,
+        rerank: bool | int = False,
+    ) -> list[Callable[..., Awaitable[str]]]:
         """`remember` and `search`, for `react`."""
-        mode, limit = _checked_mode(mode), _checked_limit(limit)
+        mode, limit = _mode(mode), _count("limit", limit)
+        filters.parse(where)
 
         async def remember(key: str, value: str) -> str:
             """Save a fact for later conversations.
@@ -166,18 +279,18 @@ class Memory:
             Args:
                 query: The words to look for.
             """
-            # A model asks in sentences, whose words are seldom all in one entry.
-            hits = await self.search(query, limit=limit, mode=mode, any_word=mode == "keyword")
-            lines = [f"{hit['key']}: {hit['value']}" if "key" in hit else hit["content"] for hit in hits]
-            return "\n".join(lines) or "Nothing found."
+            hits = await self.search(query, limit=limit, mode=mode, where=where, rerank=rerank)
+            return "\n".join(map(_cited, hits)) or "Nothing found."
 
         return [remember, search]
 
     async def aclose(self) -> None:
-        with anyio.CancelScope(shield=True):
-            if self._semantic:
-                await run_sync(self._semantic.close)
-            await run_sync(self._database.close)
+        replica, self._shared, self._semantic = self._shared, None, None
+        if replica:
+            with anyio.CancelScope(shield=True):
+                if self._loaded is None and replica.nbytes:
+                    await replica.searches.run(replica.save)
+                await replica.store.database.reads.run(self._leave)
 
     async def __aenter__(self) -> Self:
         return self
@@ -185,42 +298,89 @@ class Memory:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    async def _semantic_search(self) -> SemanticSearch:
-        if self._embedder is None:
+    @property
+    def _replica(self) -> Replica:
+        if (replica := self._shared) is None or (self._loaded and self._loaded.closed):
+            raise ApolliaError(f"the memory at {self._path or ':memory:'} is closed")
+        return replica
+
+    @property
+    def _store(self) -> Store:
+        return self._replica.store
+
+    async def _read(self, work: Callable[..., T], *arguments: object) -> T:
+        return await self._store.database.reads.run(work, *arguments)
+
+    async def _write(self, work: Callable[..., T], *arguments: object) -> T:
+        return await self._store.database.writes.run(work, *arguments)
+
+    async def _by_meaning(self, work: Callable[[SemanticSearch], Awaitable[T]]) -> T:
+        replica = self._replica
+        if not self._semantic:
             raise BackendNotConfigured("semantic and hybrid search need a memory with an embedder")
-        if self._semantic is None:
-            # Keyword search needs neither numpy nor the index, whose import would stall the loop.
-            module = await run_sync(importlib.import_module, "apollia_core.memory.semantic")
-            search = module.SemanticSearch(self._store, self._embedder, self._embedder_for)
-            self._semantic = self._semantic or search
-        return self._semantic
+        try:
+            return await work(self._semantic)
+        finally:
+            self._keep_loaded(replica)
+
+    def _keep_loaded(self, replica: Replica) -> None:
+        if self._loaded:
+            self._loaded.keep(replica)
 
 
-def _fused(rankings: list[Scored]) -> list[tuple[Entry, float]]:
-    fused: Scored = {}
-    for ranking in rankings:
-        for rank, (row, (entry, _)) in enumerate(ranking.items(), start=1):
-            earlier = fused[row][1] if row in fused else 0.0
-            fused[row] = entry, earlier + 1 / (_FUSION_OFFSET + rank)
-    return sorted(fused.values(), key=lambda scored: -scored[1])
+def _event(
+    content: str,
+    id: str | None = None,
+    importance: float = 0.5,
+    task_id: str | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    expires_in: timedelta | float | None = None,
+) -> Entry:
+    if id == "":
+        raise ValueError("the id is empty")
+    now, name = time.time(), str(uuid.uuid4()) if id is None else id
+    return event(name, content, importance, task_id, metadata, now, expiry(now, expires_in))
 
 
-def _expiry(now: float, expires_in: timedelta | float | None) -> float | None:
-    if expires_in is None:
+def _listed_event(position: int, item: str | Mapping[str, Any]) -> Entry:
+    try:
+        if not isinstance(item, Mapping):
+            return _event(item)
+        if "content" not in item or item.keys() - _EVENT_KEYS:
+            raise ValueError(f"it needs content, and may have {', '.join(_EVENT_KEYS[1:])}; got {list(item)}")
+        return _event(**item)
+    except ValueError as error:
+        raise ValueError(f"event {position}: {error}") from error
+
+
+def _cited(hit: dict[str, Any]) -> str:
+    """A hit, then where it is from."""
+    about = {"date": hit["timestamp"][:10]}
+    if hit["kind"] == "semantic":
+        text = f"{hit['key']}: {hit['value']}"
+        about |= {"source": hit["source"]} if hit["source"] != hit["kind"] else {}
+    else:
+        text = hit["content"]
+        about = {"id": hit["id"], **about, **({"metadata": hit["metadata"]} if hit["metadata"] else {})}
+    return f"{text} {json.dumps(about, ensure_ascii=False)}"
+
+
+def _names(names: str | Sequence[str] | None) -> list[str] | None:
+    if names is None:
         return None
-    seconds = expires_in.total_seconds() if isinstance(expires_in, timedelta) else expires_in
-    if not isinstance(seconds, int | float) or not seconds >= 0:
-        raise ValueError(f"expires_in must be a timedelta or seconds, and not negative; got {expires_in!r}")
-    return now + seconds
+    listed = (
+        names if isinstance(names, Iterable) and not isinstance(names, str | bytes | Mapping) else [names]
+    )
+    return [checked_text("a key or id", name) for name in listed]
 
 
-def _checked_limit(limit: int) -> int:
-    if not isinstance(limit, int) or limit < 0:
-        raise ValueError(f"limit must be a whole number, and not negative; got {limit!r}")
-    return min(limit, 2**62)  # SQLite's integers have 64 bits.
+def _count(name: str, value: int) -> int:
+    if not isinstance(value, int) or value < 0:
+        raise ValueError(f"{name} must be a whole number, and not negative; got {value!r}")
+    return min(value, 2**62)  # SQLite's integers have 64 bits.
 
 
-def _checked_mode(mode: Mode) -> Mode:
+def _mode(mode: Mode) -> Mode:
     if mode not in get_args(Mode):
         raise ValueError(f"mode must be one of {', '.join(get_args(Mode))}; got {mode!r}")
     return mode

@@ -1,7 +1,7 @@
-"""Turns text into search terms, and any string into an FTS5 query.
+"""Turns text into search terms. A term is known by its 8-byte digest.
 
-FTS5's own tokenizers cannot find 北京 in 北京大学. Here each character of a script written without
-spaces is a term, and a query's word is a phrase, which makes it a substring search.
+A word gives its stem. In a script written without spaces each character is a term, and so is each pair of
+neighbours, which finds 北京 in 北京大学. Neighbouring parts of "A-17" or "2026-03-14" make pairs as well.
 """
 
 from __future__ import annotations
@@ -9,9 +9,16 @@ from __future__ import annotations
 import functools
 import itertools
 import re
+import threading
 import unicodedata
+from typing import NamedTuple
 
-_MAX_TERMS = 50_000  # FTS5 takes quadratic time to parse a query.
+import Stemmer
+
+from apollia_core.memory.hashes import digest, number
+
+_MAX_TERMS = 50_000
+_LONGEST_CACHED = 40
 _UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Burmese, Khmer
     "\u3005-\u3007\u3040-\u30ff\u31f0-\u31ff\uac00-\ud7af"  # Japanese syllables, Korean
@@ -19,39 +26,115 @@ _UNSPACED = re.compile(
 )
 # Accents of Latin, Greek and Cyrillic; optional vowels of Hebrew and Arabic; soft hyphen; emoji variants.
 _IGNORED = re.compile("[\u0300-\u036f\u05b0-\u05bd\u064b-\u0652\u00ad\ufe00-\ufe0f]")
-_PLAIN_LETTERS = {
-    "œ": "oe",
-    "æ": "ae",
-    "ø": "o",
-    "ł": "l",
-    "đ": "d",
-    "ı": "i",
-}  # Unicode does not split these.
-_BETWEEN_WORDS = re.compile(r"[\s,;?!、。]+")
+# Unicode does not split these.
+_PLAIN_LETTERS = {"œ": "oe", "æ": "ae", "ø": "o", "ł": "l", "đ": "d", "ı": "i"}
+_WORD = re.compile(r"[^\s,;?!、。，；？！]+")
+_POSSESSIVE = re.compile(r"(?<=\w)['’]s\b")
+_LANGUAGE_NAME = re.compile(r"(?<![\w+#])([a-z]{1,7}(?=\+\+)|[a-z](?=#))(\+\+|#)(?![a-z+#])")  # C++, F#
+
+# English and French words that say little. A small store's statistics cannot tell them from the rest.
+_FUNCTION_WORDS = frozenset(
+    re.findall(
+        r"\w+",
+        """a about am an and any are as at be been but by can could did do does for from had has have he her
+        him his how i if in into is it its me my of on or our s she should so t than that the their them then
+        there these they this those to was we were what when where which who whom whose why will with would
+        you your
+        au aux avec c ce ces cet cette combien d dans de des du elle elles en est et il ils j je l la le les
+        leur leurs lui m ma mes mon n ne nos notre nous ou par pourquoi qu quand que quel quelle quelles quels
+        qui quoi sa se ses sont sur ta tes tu un une vos votre vous y""",
+    )
+)
+_FUNCTION_WORD_WEIGHT = 0.1
+_PAIR_WEIGHT = 0.5
+
+_stemmers = threading.local()  # One must not be shared between threads.
 
 
-def terms(text: str) -> str:
-    return "".join(map(_spelling, _folded(text)))
+class Query(NamedTuple):
+    weights: dict[int, float]  # For each term.
+    words: set[int]  # The terms that stand for the query's words.
+    key_words: set[int]  # The same without function words, unless there is nothing else.
+    runs: list[str]  # Three or more unspaced characters, whose pairs alone do not prove a match.
 
 
-def match_expression(query: str, *, any_word: bool) -> str:
-    """Empty when the query holds no word. Terms hold no quote, so nothing in it is an operator."""
-    phrases: list[str] = []
-    for word in _BETWEEN_WORDS.split(_folded(query)):
-        parts = terms(word).split()
-        if any_word and len(parts) > 2 and _UNSPACED.search(word):
-            phrases += map(" ".join, itertools.pairwise(parts))  # Such a "word" may be a whole sentence.
-        elif parts:
-            phrases.append(" ".join(parts))
-    phrases = list(dict.fromkeys(phrases))
-    if (count := sum(phrase.count(" ") + 1 for phrase in phrases)) > _MAX_TERMS:
-        raise ValueError(f"the query has {count:,} terms; the most is {_MAX_TERMS:,}")
-    return (" OR " if any_word else " AND ").join(f'"{phrase}"' for phrase in phrases)
+def terms(text: str) -> bytes:
+    """The digests of the text's terms, repeats included."""
+    # A loop in Python, which lets other threads run during a long text.
+    return b"".join(
+        [(_cached if len(word := m[0]) <= _LONGEST_CACHED else _digests)(word) for m in _WORD.finditer(text)]
+    )
 
 
-def _folded(text: str) -> str:
-    decomposed = unicodedata.normalize("NFKD", text).casefold()
-    return unicodedata.normalize("NFC", _IGNORED.sub("", decomposed))
+def parse(text: str) -> Query:
+    """Any string is a query: nothing in it is an operator."""
+    query = Query({}, set(), set(), [])
+    count = 0
+
+    def add(term: str, weight: float, *, is_word: bool) -> None:
+        key = number(term)
+        query.weights[key] = max(weight, query.weights.get(key, 0))
+        if is_word:
+            query.words.add(key)
+            if weight == 1:
+                query.key_words.add(key)
+
+    for word in dict.fromkeys(_WORD.findall(text)):
+        parts = _parts(word)
+        if (count := count + len(parts)) > _MAX_TERMS:
+            raise ValueError(f"the query has at least {count:,} terms; the most is {_MAX_TERMS:,}")
+        for unspaced, group in itertools.groupby(parts, lambda part: bool(_UNSPACED.match(part))):
+            run = list(group)
+            if unspaced and len(run) > 1:
+                for pair in _pairs(run):
+                    add(pair, 1, is_word=True)
+                query.runs.extend([" ".join(run)] * (len(run) > 2))
+                continue
+            stems = [_stem(part) for part in run]
+            for part, stem in zip(run, stems, strict=True):
+                add(stem, _FUNCTION_WORD_WEIGHT if part in _FUNCTION_WORDS else 1, is_word=True)
+            for pair in _pairs(stems):
+                add(pair, _PAIR_WEIGHT, is_word=False)
+    return query._replace(key_words=query.key_words or query.words)
+
+
+def holds_runs(text: str, runs: list[str]) -> bool:
+    spelled = " | ".join(" ".join(_parts(word)) for word in _WORD.findall(text)) if runs else ""
+    return all(run in spelled for run in runs)
+
+
+def _digests(word: str) -> bytes:
+    stems = [_stem(part) for part in _parts(word)]
+    return b"".join([digest(term) for term in (*stems, *_pairs(stems))])
+
+
+_cached = functools.lru_cache(maxsize=1 << 16)(_digests)
+
+
+def _pairs(parts: list[str]) -> list[str]:
+    return [f"{first} {second}" for first, second in itertools.pairwise(parts)]
+
+
+def _parts(word: str) -> list[str]:
+    if word.isascii() and word.isalnum():
+        return [word.lower()]
+    decomposed = unicodedata.normalize("NFKD", word).casefold()
+    folded = _POSSESSIVE.sub("", unicodedata.normalize("NFC", _IGNORED.sub("", decomposed)))
+    parts: list[str] = []
+    pieces = iter(_LANGUAGE_NAME.split(folded))
+    for plain, name, signs in itertools.zip_longest(pieces, pieces, pieces):
+        parts += "".join([_spelling(character) for character in plain]).split()
+        if name:
+            parts.append(name + signs)
+    return parts
+
+
+def _stem(part: str) -> str:
+    if not (part.isascii() and part.isalpha() and len(part) <= _LONGEST_CACHED):
+        return part
+    if not hasattr(_stemmers, "english"):
+        _stemmers.english = Stemmer.Stemmer("english", 0)
+    return str(_stemmers.english.stemWord(part))
 
 
 @functools.lru_cache(maxsize=1 << 16)

@@ -1,22 +1,14 @@
-"""One namespace's entries. Every method blocks."""
+"""One namespace's entries. Each method is one transaction, and blocks."""
 
 from __future__ import annotations
 
-import json
-import sqlite3
-import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
-from apollia_core.memory import keywords
 from apollia_core.memory.database import Database
 from apollia_core.memory.entries import Entry
-
-_COLUMNS = ", ".join(Entry._fields)
-_LIVE = "namespace = ? AND (expires_at IS NULL OR expires_at > ?)"
-_VALUES = ", ".join("?" * len(Entry._fields))
-_INSERT = f"INSERT INTO entries (namespace, {_COLUMNS}) VALUES (?, {_VALUES}) ON CONFLICT DO NOTHING"
-
-Scored = dict[int, tuple[Entry, float]]  # By row id, best first.
+from apollia_core.memory.filters import Filter
+from apollia_core.memory.space import Space, remove_expired
 
 
 class Store:
@@ -24,80 +16,91 @@ class Store:
         self.database = database
         self.namespace = namespace
 
+    @contextmanager
+    def reading(self) -> Iterator[Space]:
+        with self.database.reading() as connection:
+            yield Space(connection, self.namespace)
+
+    @contextmanager
+    def writing(self) -> Iterator[Space]:
+        with self.database.writing() as connection:
+            space = Space(connection, self.namespace)
+            remove_expired(connection)  # After the space has read the clock, so that it hides nothing stored.
+            yield space
+
     def add(self, entries: Iterable[Entry], *, replace: bool = False) -> int:
-        """Insert, in one transaction, those that are not known or expired, and count them."""
-        with self.database.writing() as connection:
-            now = _purge(connection)
+        """Insert those that are not known or expired, and count them. `replace` removes the rest first."""
+        new: dict[tuple[str, str], Entry] = {}
+        for entry in entries:
+            new.setdefault((entry.kind, entry.name), entry)
+        with self.writing() as space:
             if replace:
-                connection.execute("DELETE FROM entries WHERE namespace = ?", (self.namespace,))
-            live = (entry for entry in entries if entry.expires_at is None or entry.expires_at > now)
-            return sum(self._insert(connection, entry) for entry in live)
+                space.remove(space.rows().tolist())
+            for known in space.by_name(name for _, name in new).values():
+                new.pop((known.kind, known.name), None)
+            live = [
+                entry for entry in new.values() if entry.expires_at is None or entry.expires_at > space.now
+            ]
+            space.insert(live)
+            return len(live)
 
-    def overwrite(self, fact: Entry) -> None:
+    def record(self, events: Iterable[Entry]) -> None:
+        """Store events, in place of any with the same ids."""
+        new = {event.name: event for event in events}
+        with self.writing() as space:
+            _replace(space, new, [])
+
+    def replace_document(self, passages: Sequence[Entry], of_source: Filter | None, prefix: str) -> None:
+        """The earlier passages are those that pass `of_source` and have ids that start with `prefix`."""
+        with self.writing() as space:
+            alike = space.by_row(space.rows(of_source).tolist())
+            earlier = [row for row, entry in alike.items() if entry.name.startswith(prefix)]
+            _replace(space, {passage.name: passage for passage in passages}, earlier)
+
+    def remember(self, fact: Entry) -> bool:
         """Store a fact, unless its key holds one of higher confidence."""
-        with self.database.writing() as connection:
-            _purge(connection)
-            connection.execute(
-                "DELETE FROM entries WHERE namespace = ? AND kind = 'semantic' AND name = ? AND weight <= ?",
-                (self.namespace, fact.name, fact.weight),
-            )
-            self._insert(connection, fact)
-
-    def delete(self, name: str) -> None:
-        with self.database.writing() as connection:
-            _purge(connection)
-            connection.execute(
-                "DELETE FROM entries WHERE namespace = ? AND kind IN ('episodic', 'semantic') AND name = ?",
-                (self.namespace, name),
-            )
+        with self.writing() as space:
+            earlier = {row: old for row, old in space.by_name([fact.name]).items() if old.kind == fact.kind}
+            if any(old.weight > fact.weight for old in earlier.values()):
+                return False
+            space.remove(list(earlier))
+            space.insert([fact])
+            return True
 
     def fact(self, key: str) -> Entry | None:
-        return next(iter(self._select("AND kind = 'semantic' AND name = ?", key).values()), None)
+        with self.reading() as space:
+            return next((entry for entry in space.by_name([key]).values() if entry.kind == "semantic"), None)
 
     def newest_facts(self, limit: int) -> list[Entry]:
-        clause = "AND kind = 'semantic' ORDER BY written_at DESC, id DESC LIMIT ?"
-        return list(self._select(clause, limit).values())
+        with self.reading() as space:
+            return space.newest_facts(limit)
 
-    def after(self, row: int, limit: int = -1) -> dict[int, Entry]:
-        return self._select("AND id > ? ORDER BY id LIMIT ?", row, limit)
+    def get(self, names: list[str] | None, where: Filter | None, offset: int, limit: int) -> list[Entry]:
+        with self.reading() as space:
+            rows = chosen(space, names, where)[offset:][:limit]
+            entries = space.by_row(rows)
+            return [entries[row] for row in rows]
 
-    def live_rows(self) -> list[int]:
-        with self.database.reading() as connection:
-            query = f"SELECT json_group_array(id) FROM entries WHERE {_LIVE}"
-            (rows,) = connection.execute(query, (self.namespace, time.time())).fetchone()
-        return list(json.loads(rows))
+    def count(self, where: Filter | None) -> int:
+        with self.reading() as space:
+            return len(space.rows(where)) if where else space.entries - len(space.expired())
 
-    def by_row(self, rows: list[int]) -> dict[int, Entry]:
-        """Those of these rows that are still stored and have not expired."""
-        return self._select("AND id IN (SELECT value FROM json_each(?))", json.dumps(rows))
-
-    def search(self, query: str, limit: int, *, any_word: bool) -> Scored:
-        if not (expression := keywords.match_expression(query, any_word=any_word)):
-            return {}
-        with self.database.reading() as connection:
-            rows = connection.execute(
-                f"SELECT id, -bm25(keywords) AS score, {_COLUMNS} "
-                "FROM keywords CROSS JOIN entries ON id = keywords.rowid "
-                f"WHERE keywords MATCH ? AND {_LIVE} ORDER BY score DESC, id DESC LIMIT ?",
-                (expression, self.namespace, time.time(), limit),
-            )
-            return {row: (Entry(*columns), score) for row, score, *columns in rows}
-
-    def _select(self, clause: str, *values: object) -> dict[int, Entry]:
-        with self.database.reading() as connection:
-            query = f"SELECT id, {_COLUMNS} FROM entries WHERE {_LIVE} {clause}"
-            rows = connection.execute(query, (self.namespace, time.time(), *values))
-            return {row: Entry(*columns) for row, *columns in rows}
-
-    def _insert(self, connection: sqlite3.Connection, entry: Entry) -> bool:
-        cursor = connection.execute(_INSERT, (self.namespace, *entry))
-        if cursor.rowcount:
-            values = cursor.lastrowid, keywords.terms(entry.text)
-            connection.execute("INSERT INTO keywords (rowid, terms) VALUES (?, ?)", values)
-        return cursor.rowcount > 0
+    def everything(self) -> list[Entry]:
+        with self.reading() as space:
+            return [entry for _, entry in space.after(0)]
 
 
-def _purge(connection: sqlite3.Connection) -> float:
-    now = time.time()
-    connection.execute("DELETE FROM entries WHERE expires_at <= ?", (now,))
-    return now
+def chosen(space: Space, names: list[str] | None, where: Filter | None) -> list[int]:
+    """The rows that have one of the names and pass the filter: in the names' order, or else oldest first."""
+    if names is None:
+        return list(space.rows(where).tolist())
+    named = space.by_name(names)
+    rows = named.keys() & space.rows(where).tolist() if where else named.keys()
+    places = {name: place for place, name in enumerate(names)}
+    return sorted(rows, key=lambda row: (places[named[row].name], row))
+
+
+def _replace(space: Space, events: dict[str, Entry], also: list[int]) -> None:
+    same_ids = [row for row, old in space.by_name(events).items() if old.kind == "episodic"]
+    space.remove(list({*same_ids, *also}))
+    space.insert(list(events.values()))

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from apollia_core.memory.database import SCHEMA_VERSION
 from apollia_core.memory.entries import Entry, event, fact, iso
 
 _FORMAT_VERSION = 1
@@ -17,7 +16,7 @@ _FORMAT_VERSION = 1
 def pack(namespace: str, entries: Iterable[Entry]) -> dict[str, Any]:
     data: dict[str, Any] = {
         "format_version": _FORMAT_VERSION,
-        "schema_version": SCHEMA_VERSION,
+        "schema_version": 1,  # Of the entries' fields, which the store's version 2 left as they were.
         "namespace": namespace,
         "exported_at": iso(time.time()),
         "episodic": [],

@@ -1,11 +1,12 @@
-"""The BERT family, for embeddings, with what sentence-transformers' files say about pooling and prompts."""
+"""The BERT family, as cross-encoders, and as embedders with sentence-transformers' pooling and prompts."""
 
 from __future__ import annotations
 
 import gguf
+import numpy as np
 
 from apollia_core.models import embedding_keys
-from apollia_core.models.checkpoint import Checkpoint, Tensor
+from apollia_core.models.checkpoint import Checkpoint, Tensor, Weights
 from apollia_core.models.vocabulary import write_vocabulary
 
 _POOLING = {
@@ -17,6 +18,14 @@ _POOLING = {
 }
 _WORDS = "embeddings.word_embeddings.weight"
 _POSITIONS = "embeddings.position_embeddings.weight"
+_SEGMENTS = "embeddings.token_type_embeddings.weight"
+# The two layers of a cross-encoder's head, under RoBERTa's names, which gguf knows.
+_HEAD = {
+    "pooler.dense": "classifier.dense",
+    "classifier": "classifier.out_proj",
+    "classifier.dense": "classifier.dense",
+    "classifier.out_proj": "classifier.out_proj",
+}
 
 
 def check(checkpoint: Checkpoint) -> None:
@@ -28,24 +37,48 @@ def check(checkpoint: Checkpoint) -> None:
 
 def describe(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> dict[str, Tensor]:
     config = checkpoint.config
-    tensors = {}
+    tensors, head = {}, {}
     for name, tensor in checkpoint.tensors().items():
         name = name.removeprefix("bert.").removeprefix("roberta.")
         if name.startswith(("embeddings.", "encoder.")) and not name.endswith("_ids"):
             tensors[name.replace(".gamma", ".weight").replace(".beta", ".bias")] = tensor
+        elif (layer := name.rpartition(".")[0]) in _HEAD:
+            head[name.replace(layer, _HEAD[layer])] = tensor
 
     # RoBERTa counts positions from after its padding token.
     first_position = config["pad_token_id"] + 1 if config["model_type"] == "xlm-roberta" else 0
     positions = config["max_position_embeddings"] - first_position
     tensors[_POSITIONS] = tensors[_POSITIONS].rows(first_position, positions)
-    tensors[_WORDS] = tensors[_WORDS].rows(0, write_vocabulary(checkpoint, writer))
+    ranks = "classifier.out_proj.weight" in head and head["classifier.out_proj.weight"].shape[0] == 1
+    if ranks and config["type_vocab_size"] > 1:
+        tensors[_WORDS] = _with_second_segment(tensors[_WORDS], tensors[_SEGMENTS])
+        size = write_vocabulary(checkpoint, writer, padded_size=tensors[_WORDS].shape[0])
+        writer.add_uint32(embedding_keys.SECOND_SEGMENT, size // 2)
+    else:
+        tensors[_WORDS] = tensors[_WORDS].rows(0, write_vocabulary(checkpoint, writer))
     writer.add_context_length(positions)
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_layer_norm_eps(config["layer_norm_eps"])
     writer.add_causal_attention(False)
     writer.add_token_type_count(config["type_vocab_size"])
+    if ranks:
+        writer.add_pooling_type(gguf.PoolingType.RANK)
+        return tensors | head
     _describe_sentence_model(checkpoint, writer)
     return tensors
+
+
+def _with_second_segment(words: Tensor, segments: Tensor) -> Tensor:
+    """BERT adds one vector to the query's tokens and another to the text's; llama.cpp adds the first to all.
+
+    So each token gets a twin, which carries the difference.
+    """
+
+    def read() -> Weights:
+        rows, added = words.read().astype(np.float32), segments.read().astype(np.float32)
+        return np.concatenate([rows, rows + (added[1] - added[0])])
+
+    return Tensor((2 * words.shape[0], *words.shape[1:]), read)
 
 
 def _describe_sentence_model(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> None:

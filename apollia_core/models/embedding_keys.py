@@ -4,3 +4,4 @@ WINDOW = "apollia.embedding.window"
 NORMALISE = "apollia.embedding.normalise"
 QUERY_PREFIX = "apollia.embedding.query_prefix"
 DOCUMENT_PREFIX = "apollia.embedding.document_prefix"
+SECOND_SEGMENT = "apollia.rerank.second_segment"  # What to add to a token of the text, after the query.

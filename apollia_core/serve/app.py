@@ -69,6 +69,7 @@ def app_for(service: Service, settings: Settings) -> Starlette:
     routes = [
         Route("/v1/chat/completions", _Relayed(relay, "chat"), methods=["POST"]),
         Route("/v1/embeddings", _Relayed(relay, "embeddings"), methods=["POST"]),
+        Route("/v1/rerank", _Relayed(relay, "rerank"), methods=["POST"]),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),

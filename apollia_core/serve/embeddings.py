@@ -19,6 +19,8 @@ class EmbeddingRequest(Fields):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     user: str | None = None
+    # Not OpenAI's. The values are those of Voyage, NVIDIA and Cohere.
+    input_type: Literal["query", "search_query", "document", "passage", "search_document"] = "document"
 
     def texts(self) -> list[str]:
         texts = [self.input] if isinstance(self.input, str) else self.input
@@ -41,7 +43,8 @@ async def answer(runtime: Runtime, settings: Settings, body: bytes) -> Part:
     texts, embedder = request.texts(), runtime.embedder()
     if request.dimensions is not None and request.dimensions != (own := (await embedder.embed([])).shape[1]):
         raise unsupported("dimensions", f"this model's vectors have {own}, and cannot be shortened")
-    vectors, tokens = await embedder.embed_counted(texts)
+    is_query = request.input_type.endswith("query")
+    vectors, tokens = await embedder.embed_counted(texts, kind="query" if is_query else "document")
     if request.encoding_format == "base64":
         rows = [base64.b64encode(row.tobytes()).decode() for row in vectors.astype("<f4", copy=False)]
     else:

@@ -8,12 +8,12 @@ from typing import Literal, Protocol
 
 from apollia_core.runtime import Runtime
 from apollia_core.schemas.validation import validator_for
-from apollia_core.serve import chat, embeddings
+from apollia_core.serve import chat, embeddings, rerank
 from apollia_core.serve.parts import Part, failure
 from apollia_core.serve.settings import Settings
 from apollia_core.types import Stats
 
-Endpoint = Literal["chat", "embeddings"]
+Endpoint = Literal["chat", "embeddings", "rerank"]
 
 
 class Service(Protocol):
@@ -32,8 +32,9 @@ class RuntimeService:
 
     async def answer(self, endpoint: Endpoint, body: bytes) -> AsyncGenerator[Part, None]:
         try:
-            if endpoint == "embeddings":
-                yield await embeddings.answer(self._runtime, self._settings, body)
+            if endpoint != "chat":
+                answer = embeddings.answer if endpoint == "embeddings" else rerank.answer
+                yield await answer(self._runtime, self._settings, body)
                 return
             async with aclosing(chat.answer(self._runtime.llm, self._settings, body)) as parts:
                 async for part in parts:

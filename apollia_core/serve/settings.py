@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from apollia_core.models import DEFAULT_EMBEDDING_MODEL
+from apollia_core.models import DEFAULT_EMBEDDING_MODEL, DEFAULT_RERANK_MODEL
 
 Reference = str | os.PathLike[str]
 
@@ -17,6 +17,7 @@ Reference = str | os.PathLike[str]
 class Settings:
     model_names: Sequence[str] = ()  # What clients may call the chat model. The first is listed.
     embedding_names: Sequence[str] = ()
+    rerank_names: Sequence[str] = ()
     api_key: str | None = field(default=None, repr=False)
     allowed_hosts: Sequence[str] = ()
     allowed_origins: Sequence[str] = ()
@@ -25,7 +26,7 @@ class Settings:
     client_timeout_secs: float = 60  # to send headers, to send a body, and to take each piece of a reply
 
     def __post_init__(self) -> None:
-        for name in ("model_names", "embedding_names", "allowed_hosts", "allowed_origins"):
+        for name in ("model_names", "embedding_names", "rerank_names", "allowed_hosts", "allowed_origins"):
             if isinstance(getattr(self, name), str):
                 raise ValueError(f"{name} must be a list, not one str")
         for name in ("max_requests", "max_body_bytes", "client_timeout_secs"):
@@ -40,12 +41,18 @@ class Settings:
             if not re.fullmatch(r"[a-z][a-z\d+.-]*://[^/*A-Z\s]+", origin):
                 raise ValueError(f"an allowed origin looks like 'http://localhost:3000', got {origin!r}")
 
-    def named_after(self, model: Reference | None, embedding_model: Reference | None) -> Settings:
+    def named_after(
+        self,
+        model: Reference | None,
+        embedding_model: Reference | None,
+        rerank_model: Reference | None = None,
+    ) -> Settings:
         """These settings, with the models also known by their references."""
         return replace(
             self,
             model_names=(*self.model_names, *(_names(model) if model else ())),
             embedding_names=(*self.embedding_names, *_names(embedding_model or DEFAULT_EMBEDDING_MODEL)),
+            rerank_names=(*self.rerank_names, *_names(rerank_model or DEFAULT_RERANK_MODEL)),
         )
 
     def served_by(self, backend: str) -> Settings:
@@ -60,12 +67,19 @@ class Settings:
     def embedding_model(self) -> str:
         return self.embedding_names[0] if self.embedding_names else "embedding"
 
+    @property
+    def rerank_model(self) -> str:
+        return self.rerank_names[0] if self.rerank_names else "rerank"
+
     def names_chat_model(self, name: str | None) -> bool:
         return name in (None, "", *self.model_names)
 
     def names_embedding_model(self, name: str | None) -> bool:
         # Many clients have one setting for both models.
         return name in (self.embedding_model, *self.embedding_names) or self.names_chat_model(name)
+
+    def names_rerank_model(self, name: str | None) -> bool:
+        return name in (self.rerank_model, *self.rerank_names) or self.names_chat_model(name)
 
 
 def _names(reference: Reference) -> list[str]:

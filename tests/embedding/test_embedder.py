@@ -1,8 +1,12 @@
+import gc
 import os
+import shutil
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
+import gguf
 import numpy as np
 import pytest
 
@@ -131,6 +135,27 @@ async def test_a_load_that_failed_is_tried_again(embedding_model, tmp_path):
     path.symlink_to(embedding_model)
     assert (await embedder.embed(["x"])).shape == (1, 384)
     embedder.close()
+
+
+async def test_a_model_that_returns_nan_is_an_error(embedding_model, tmp_path):
+    reader = gguf.GGUFReader(path := shutil.copy(embedding_model, tmp_path), "r+")
+    next(tensor for tensor in reader.tensors if tensor.name == "token_embd_norm.bias").data[0] = np.nan
+    reader.data.flush()
+    embedder = Embedder(path, threads=1)
+    with pytest.raises(BackendError, match="damaged"):
+        await embedder.embed(["x"])
+    embedder.close()
+
+
+async def test_a_dropped_embedder_frees_its_model_and_thread(embedding_model):
+    embedder = Embedder(embedding_model, threads=1)
+    await embedder.embed(["x"])
+    thread, model = embedder._worker._thread, weakref.ref(embedder._worker.lifetime.loaded)
+    del embedder
+    with anyio.fail_after(60):
+        while model() or thread.is_alive():
+            await anyio.sleep(0.05)
+            gc.collect()
 
 
 async def test_a_chat_model_is_refused(chat_model):

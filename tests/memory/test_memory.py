@@ -11,9 +11,6 @@ from hypothesis import strategies as st
 
 from apollia_core.errors import ApolliaError, BackendNotConfigured, CorruptFile
 from apollia_core.memory import Memory
-from apollia_core.memory.database import Database
-from apollia_core.memory.entries import fact
-from apollia_core.memory.store import Store
 
 pytestmark = pytest.mark.anyio
 
@@ -55,10 +52,35 @@ async def test_facts_and_events_outlive_the_connection(path, anyio_backend):
 
 
 async def test_a_less_confident_value_does_not_replace_a_fact(memory):
-    await memory.remember("city", "Lyon", confidence=0.9)
-    await memory.remember("city", "Paris", confidence=0.2)
+    assert await memory.remember("city", "Lyon", confidence=0.9) is True
+    assert await memory.remember("city", "Paris", confidence=0.2) is False
     assert await memory.recall("city") == "Lyon"
     assert await found(memory, "paris") == []
+
+
+async def test_an_id_replaces_and_a_batch_is_all_or_nothing(memory):
+    await memory.remember("door", "a fact is not an event")
+    assert await memory.record("code 1111", id="door", metadata={"floor": 1}) == "door"
+    ids = await memory.record_many(["lift", {"content": "code 2222", "id": "door"}, {"content": "roof"}])
+    assert ids[1] == "door"
+    assert await found(memory, "code") == ["code 2222"]
+    assert await memory.count(where={"floor": 1}) == 0
+    with pytest.raises(ValueError, match="surrogates"):
+        await memory.record_many([{"content": "code 3333", "id": "door"}, "\ud800"])
+    contents = [entry["content"] for entry in await memory.get([ids[2], "absent", "door"])]
+    assert contents == ["roof", "door a fact is not an event", "code 2222"]
+    assert [entry["id"] for entry in await memory.get(offset=1, limit=2)] == ids[:2]
+    assert await memory.count() == 4
+
+
+async def test_hits_and_the_search_tool_say_where_an_entry_is_from(memory):
+    await memory.remember("refunds", "30 days", source="policy.pdf")
+    await memory.add_document("Refunds need a receipt.", source="faq.md", metadata={"page": 4})
+    hits = {hit["kind"]: hit for hit in await memory.search("refund")}
+    assert (hits["semantic"]["source"], hits["episodic"]["metadata"]["source"]) == ("policy.pdf", "faq.md")
+    shown = await memory.tools()[1]("refund")
+    assert all(part in shown for part in ('"policy.pdf"', '"id": "faq.md#0"', '"page": 4', '"start": 0'))
+    assert "policy.pdf" not in await memory.tools(where={"page": 4})[1]("refund")
 
 
 async def test_forget_takes_a_key_or_an_id(memory):
@@ -83,7 +105,7 @@ async def test_expired_entries_vanish_and_are_purged(memory, path, monkeypatch):
     assert len((await memory.export())["episodic"]) == 1
     await memory.remember("ticket", "four", confidence=0.1)
     with closing(sqlite3.connect(path)) as connection:
-        assert connection.execute("SELECT count(*) FROM keywords").fetchone() == (2,)
+        assert connection.execute("SELECT count(*) FROM items").fetchone() == (2,)
 
 
 async def test_namespaces_are_apart(memory, path):
@@ -119,21 +141,24 @@ TEXTS = [
         ("हिन्दी", 5),
         *[(query, 6) for query in ("what's up?", "C++", "foo-bar", "AND", '"foo', "up* -")],
         *[(query, 7) for query in ("a-17", "🚚", "shipped\0")],
-        *[(query, None) for query in ("京北", "eleve strasse", "eleve OR strasse", "", "*", "\ud800")],
+        *[(query, None) for query in ("京北", "", "*", "\ud800")],
     ],
 )
 async def test_keywords(query, expected):
     async with Memory(":memory:") as memory:
         await memory.import_data({"format_version": 1, "episodic": [{"content": text} for text in TEXTS]})
-        assert await found(memory, query) == ([] if expected is None else [TEXTS[expected]])
+        for any_word in (True, False):
+            hits = await found(memory, query, any_word=any_word)
+            assert hits == ([] if expected is None else [TEXTS[expected]])
 
 
 @given(st.text(), st.booleans())
-def test_any_text_is_a_query_that_finds_itself(text, any_word):
-    store = Store(Database(None), "default")
-    store.overwrite(fact("key", text, 1, None, 0, None))
-    assert len(store.search(f"key {text}", 10, any_word=any_word)) == 1
-    store.database.close()
+async def test_any_text_is_a_query_that_finds_itself(text, any_word):
+    async with Memory(":memory:") as memory:
+        await memory.remember("key", text)
+        assert len(await memory.search(f"key {text}", any_word=any_word)) == 1
+        assert await memory.forget("key") == 1
+        assert await memory.search(f"key {text}") == []
 
 
 async def test_the_better_match_is_first(memory):
@@ -184,6 +209,18 @@ async def test_a_bad_import_changes_nothing(memory, data, message):
         (lambda memory: memory.record("x", metadata={"when": object()}), "metadata"),
         (lambda memory: memory.record("x", expires_in=-1), "expires_in"),
         (lambda memory: memory.remember("age", 36), "value must be a str"),
+        (lambda memory: memory.record("x", id=""), "id is empty"),
+        (lambda memory: memory.record("x", id=7), "id must be a str"),
+        (lambda memory: memory.record_many("one text"), "must be a list"),
+        (lambda memory: memory.record_many(["fine", {"text": "x"}]), "event 1: it needs content"),
+        (lambda memory: memory.forget(), "needs a key"),
+        (lambda memory: memory.forget(where={}), "needs a key"),
+        (lambda memory: memory.get(7), "must be a str"),
+        (lambda memory: memory.add_document("x", source=""), "source"),
+        (lambda memory: memory.add_document("x", source="a", size=10, overlap=6), "overlap"),
+        (lambda memory: memory.add_document("x", source="a", metadata={"start": 1}), "its own start"),
+        (lambda memory: memory.search("x", min_score="high"), "min_score"),
+        (lambda memory: memory.search("x", rerank=-1), "rerank"),
         (lambda memory: memory.search("x", mode="fuzzy"), "mode"),
         (lambda memory: memory.search("x", limit=-1), "limit"),
         (lambda memory: memory.search("北" * 50_001), "50,001 terms"),
@@ -192,6 +229,7 @@ async def test_a_bad_import_changes_nothing(memory, data, message):
 async def test_bad_arguments(memory, call, message):
     with pytest.raises(ValueError, match=message):
         await call(memory)
+    assert await memory.count() == 0
 
 
 async def test_other_files_are_refused_and_left_alone(tmp_path):
@@ -208,8 +246,8 @@ async def test_other_files_are_refused_and_left_alone(tmp_path):
 async def test_a_newer_schema_is_refused(memory, path):
     await memory.record("x")
     with closing(sqlite3.connect(path)) as connection:
-        connection.execute("PRAGMA user_version = 2")
-    with pytest.raises(CorruptFile, match="schema version 2"):
+        connection.execute("PRAGMA user_version = 3")
+    with pytest.raises(CorruptFile, match="schema version 3"):
         await Memory(path).recall("x")
 
 

@@ -1,12 +1,15 @@
 import shutil
+import sqlite3
 import time
+from contextlib import closing
 from pathlib import Path
 
 import anyio
+import numpy as np
 import pytest
 
 from apollia_core import Runtime
-from apollia_core.errors import BackendNotConfigured
+from apollia_core.errors import BackendError, BackendNotConfigured
 from apollia_core.memory import Memory
 from tests.memory.words import WordEmbedder
 
@@ -122,7 +125,7 @@ async def test_the_saved_index_is_used_or_rebuilt_from_sqlite(path, harm, caplog
     async with Memory(path, embedder=WordEmbedder()) as memory:
         await fill(memory, 1100)
         await found(memory, "note")
-        await memory.forget("note7")
+        await memory.record("replaced", id="note7")
     (saved,) = path.with_name("agent.db-index").iterdir()
     if harm:
         harm(saved)
@@ -133,6 +136,63 @@ async def test_the_saved_index_is_used_or_rebuilt_from_sqlite(path, harm, caplog
     assert not any(text.startswith("note") for text in embedder.documents)
     assert ("rebuilding" in caplog.text) == bool(harm)
     assert (list(saved.parent.iterdir()) == [saved]) == (not harm)
+
+
+async def test_a_cancelled_search_keeps_its_vectors_and_reports_progress(path):
+    embedder, reports = WordEmbedder(), []
+    async with Memory(path, embedder=embedder) as memory:
+        await fill(memory, 300)
+        with anyio.CancelScope() as scope:
+            await memory.search("note", mode="semantic", on_progress=lambda *_: scope.cancel())
+        assert scope.cancelled_caught
+        await memory.catch_up(on_progress=lambda done, total: reports.append((done, total)))
+    assert 0 < reports[0][0] <= reports[-1][0] == reports[-1][1] < 300
+    assert sum(text.startswith("note") for text in embedder.documents) == 300
+
+
+@pytest.mark.parametrize("bad", [np.nan, 0])
+async def test_what_a_damaged_embedder_returns_is_not_stored(path, bad):
+    class Damaged(WordEmbedder):
+        async def embed(self, texts, *, kind):
+            return await super().embed(texts, kind=kind) * [[bad if "n3" in text else 1] for text in texts]
+
+    async with Memory(path, embedder=Damaged()) as memory:
+        await fill(memory, 5)
+        with pytest.raises(BackendError, match="damaged"):
+            await found(memory, "note")
+    async with Memory(path, embedder=WordEmbedder()) as memory:
+        assert await found(memory, "note n3", limit=1) == ["note n3"]
+
+
+@pytest.mark.parametrize("harm", ["vectors SET vector = ? WHERE id = 3", "embedder SET probe = ?"])
+async def test_nan_that_was_stored_earlier_is_replaced(path, harm):
+    async with Memory(path, embedder=WordEmbedder()) as memory:
+        await fill(memory, 5)
+        await found(memory, "note")
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute(f"UPDATE {harm}", [np.full(64, np.nan, np.float32).tobytes()])
+    async with Memory(path, embedder=WordEmbedder()) as memory:
+        assert await found(memory, "note n2", limit=1) == ["note n2"]
+        assert len(await found(memory, "note")) == 5
+
+
+async def test_an_index_that_stayed_loaded_notices_a_restored_backup(path):
+    async with Memory(path, embedder=WordEmbedder()) as memory:
+        await fill(memory, 5)
+        await found(memory, "note")
+        await memory.forget([])  # Empties the log, so that the one file is the whole store.
+        backup = shutil.copy(path, path.with_name("backup"))
+        await memory.forget("note2")
+        await memory.record("first")
+        assert await found(memory, "first", limit=1) == ["first"]
+        for file in path.parent.glob("agent.db*"):
+            file.unlink()
+        shutil.copy(backup, path)
+        await memory.record("second")
+        await memory.record("third")
+        for text in ("second", "note n2"):
+            (hit,) = await memory.search(text, mode="semantic", limit=1)
+            assert (hit["content"], hit["score"]) == (text, pytest.approx(1, abs=0.01))
 
 
 async def test_open_contexts_share_one_index(path):
@@ -156,8 +216,8 @@ async def test_a_save_clears_away_what_a_killed_one_left(path, monkeypatch):
             async with Memory(path, embedder=WordEmbedder()) as memory:
                 await fill(memory, 1100)
                 await found(memory, "note")
-        (file,) = path.with_name("agent.db-index").iterdir()
-        assert (file.suffix == ".partial") == killed
+        suffixes = [file.suffix for file in path.with_name("agent.db-index").iterdir()]
+        assert set(suffixes) == {".partial"} if killed else suffixes == [""]
 
 
 async def test_a_restored_backup_does_not_use_a_later_index(path):

@@ -51,7 +51,8 @@ def build_app(
     `deployment` holds Ray's options for the engines, such as `num_replicas` and `ray_actor_options`.
     The other keywords are those of `Runtime`.
     """
-    settings = (settings or Settings()).named_after(model, runtime.get("embedding_model")).served_by(LOCAL)
+    encoders = runtime.get("embedding_model"), runtime.get("rerank_model")
+    settings = (settings or Settings()).named_after(model, *encoders).served_by(LOCAL)
     options: dict[str, Any] = {
         "request_router_config": _PREFIX_ROUTER,
         "max_ongoing_requests": settings.max_requests,
