@@ -7,7 +7,7 @@ from anyio.from_thread import start_blocking_portal
 
 from apollia_core.bench.report.results import OURS, Report, Settings
 from apollia_core.bench.suites import memory
-from apollia_core.bench.workloads.vectors import embedded_glosses, glosses
+from apollia_core.bench.workloads.vectors import Precomputed, embedded_glosses, glosses
 from apollia_core.memory import Memory
 
 SMALL, LARGE, QUERIES = 1_000, 10_000, 100
@@ -26,7 +26,7 @@ def texts():
 
 @pytest.fixture(scope="module")
 def embedder(texts):
-    return memory.Precomputed(texts, embedded_glosses(len(texts)))
+    return Precomputed(texts, embedded_glosses(len(texts)))
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def paths(tmp_path_factory, portal, embedder, texts):
 
 def test_semantic_search_of_ten_thousand_entries_is_accurate():
     memory.run(report := Report("memory", Settings(repeats=1)), [LARGE])
-    assert report.find("10,000 entries", OURS, memory.RECALL).median >= 0.95
+    assert report.find(f"10,000 entries, {memory.UNFILTERED}", OURS, memory.RECALL).median >= 0.95
 
 
 def test_opening_to_a_semantic_result_is_as_fast_as_a_scan(hold, portal, paths, embedder, texts):

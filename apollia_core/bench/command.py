@@ -29,6 +29,7 @@ SUITES = {
     "index": "The vector index.",
     "embed": "Embedding throughput.",
     "memory": "The memory store.",
+    "retrieval": "How often a search of the memory store finds the right text.",
     "loop": "The agent loop's own cost.",
     "backends": "Our overhead on a remote backend, against its bare SDK.",
     "width": "Each public feature through each interface.",

@@ -40,7 +40,7 @@ NEW_FILTER = f"{OURS}, a new filter each call"
 SCAN = "numpy scan"
 GATHERED_SCAN = "numpy scan, gathered beforehand"
 
-PARTS = ("compare", "filters", "duplicates", "churn", "wide", "million")
+PARTS = ("compare", "filters", "duplicates", "churn", "granite", "wide", "million")
 OPTIONS = [
     click.Option(["--part"], type=click.Choice(PARTS), multiple=True, default=PARTS[:3], show_default=True),
     click.Option(["--size"], type=click.IntRange(10_000), default=None, help="Vectors to store [100,000]."),
@@ -61,7 +61,7 @@ def run(
     threads = report.settings.threads or default_threads()
     peers = against or (list(PEERS) if report.settings.peers else [])
     report.note(f"One query per call on one thread, k = {K}; each index is built once, on {threads} threads.")
-    if set(part) - {"wide", "million"}:
+    if set(part) - {"granite", "wide", "million"}:
         task = split(embedded_glosses(size + QUERIES))
         report.note(f"Real vectors: {size:,} WordNet glosses embedded by all-MiniLM-L6-v2.")
         if "compare" in part:
@@ -69,6 +69,12 @@ def run(
         for name, measure in {"filters": filters, "duplicates": duplicates, "churn": churn}.items():
             if name in part:
                 measure(report, task, threads)
+    if "granite" in part:
+        report.note(
+            f"Real vectors of 768 dimensions: {size:,} WordNet glosses embedded by the default model."
+        )
+        task = split(embedded_glosses(size + QUERIES, threads, "granite"))
+        compare(report, "real, 768 dimensions", task, peers or ["hnswlib"], threads)
     shapes = [(size, 768), (size, 1536)] * ("wide" in part) + [(10 * size, 384)] * ("million" in part)
     for count, dim in shapes:
         task = split(synthetic(count + QUERIES, dim))

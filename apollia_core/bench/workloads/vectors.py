@@ -1,32 +1,37 @@
 """The vectors that the index is measured on, and their true neighbours."""
 
+import json
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from xxhash import xxh3_64_hexdigest
 
+from apollia_core import Runtime
 from apollia_core.machine import cache_root, default_threads
 
 Vectors = NDArray[np.float32]
 
 WORDNET = Path("/usr/share/wordnet")
 ENCODER = "Xenova/all-MiniLM-L6-v2"
+GRANITE = "ibm-granite/granite-embedding-278m-multilingual"
 K = 10
 CHECKPOINT = 10_000  # An interrupted run keeps what it has embedded.
 
 
-def glosses(count: int) -> list[str]:
-    """A fixed random sample of the distinct glosses of Princeton's WordNet 3.0."""
+def wordnet_lines() -> list[str]:
+    """One for each sense in Princeton's WordNet 3.0."""
     if not WORDNET.is_dir():
         raise FileNotFoundError(f"{WORDNET} is missing: install Debian's or Ubuntu's wordnet-base")
-    distinct = {
-        line.partition(" | ")[2].strip()
-        for part in ("noun", "verb", "adj", "adv")
-        for line in (WORDNET / f"data.{part}").read_text().splitlines()
-        if " | " in line
-    }
+    files = [WORDNET / f"data.{part}" for part in ("noun", "verb", "adj", "adv")]
+    return [line for file in files for line in file.read_text().splitlines() if " | " in line]
+
+
+def glosses(count: int) -> list[str]:
+    """A fixed random sample of WordNet's distinct glosses."""
+    distinct = {line.partition(" | ")[2].strip() for line in wordnet_lines()}
     ordered = sorted(distinct)
     return [ordered[i] for i in np.random.default_rng(0).permutation(len(ordered))[:count]]
 
@@ -60,22 +65,47 @@ def onnx_embedder(threads: int) -> Callable[[list[str]], Vectors]:
     return embed
 
 
-def embedded_glosses(count: int, threads: int | None = None) -> Vectors:
-    """The vectors of `glosses(count)`, row for row. Each is computed once, and kept in the cache."""
-    path = cache_root() / "bench" / "wordnet-minilm-v1.npy"
+def embedded_glosses(count: int, threads: int | None = None, model: str = "minilm") -> Vectors:
+    """The vectors of `glosses(count)`, row for row, by "minilm" (384 dimensions) or "granite" (768)."""
+    if len(texts := glosses(count)) < count:
+        raise ValueError(f"WordNet has {len(texts):,} distinct glosses, not {count:,}")
+
+    def embed(texts: list[str]) -> Vectors:
+        if model == "minilm":
+            return onnx_embedder(threads or default_threads())(texts)
+        with Runtime(embedding_model=GRANITE, threads=threads) as runtime:
+            return runtime.blocking.embed_many(texts)
+
+    return _kept(f"wordnet-{model}-v1", texts, embed)
+
+
+def kept_vectors(label: str, texts: list[str], embed: Callable[[list[str]], Vectors]) -> Vectors:
+    """`embed(texts)`, computed once for this label."""
+    return _kept(xxh3_64_hexdigest(json.dumps([label, texts]).encode()), texts, embed)
+
+
+def _kept(name: str, texts: list[str], embed: Callable[[list[str]], Vectors]) -> Vectors:
+    path = cache_root() / "bench" / f"{name}.npy"
     path.parent.mkdir(parents=True, exist_ok=True)
-    vectors: Vectors = np.load(path, mmap_mode="r") if path.exists() else np.empty((0, 384), np.float32)
-    if len(vectors) < count:
-        texts = glosses(count)
-        if len(texts) < count:
-            raise ValueError(f"WordNet has {len(texts):,} distinct glosses, not {count:,}")
-        embed = onnx_embedder(threads or default_threads())
-        for start in range(len(vectors), count, CHECKPOINT):
-            vectors = np.concatenate([vectors, embed(texts[start : start + CHECKPOINT])])
-            partial = path.with_suffix(f".{os.getpid()}.npy")
-            np.save(partial, vectors)
-            partial.replace(path)
-    return np.array(vectors[:count])
+    parts: list[Vectors] = [np.load(path, mmap_mode="r")] if path.exists() else []
+    for start in range(sum(map(len, parts)), len(texts), CHECKPOINT):
+        parts = [np.concatenate([*parts, embed(texts[start : start + CHECKPOINT])])]
+        partial = path.with_suffix(f".{os.getpid()}.npy")
+        np.save(partial, parts[0])
+        partial.replace(path)
+    return np.array(parts[0][: len(texts)])
+
+
+class Precomputed:
+    """An embedder that looks texts' vectors up. Any other text gets the first one's."""
+
+    def __init__(self, texts: list[str], vectors: Vectors) -> None:
+        self.identity = {"model": "precomputed"}
+        self._rows = {text: row for row, text in enumerate(texts)}
+        self.vectors = vectors
+
+    async def embed(self, texts: list[str], *, kind: str) -> Vectors:
+        return self.vectors[[self._rows.get(text, 0) for text in texts]]
 
 
 def synthetic(count: int, dim: int) -> Vectors:
