@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,7 +54,7 @@ def _cached(entry: Entry, name: str, write: Callable[[Path], None]) -> Path:
     return entry.find_or_build(name, build)
 
 
-def _matrices(shape: Shape) -> dict[str, tuple[int, ...]]:
+def matrix_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
     width, inner = shape.width, shape.feed_forward
     queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
     attention = {"q": (queries, width), "k": (keys, width), "v": (keys, width), "output": (width, queries)}
@@ -64,11 +65,12 @@ def _matrices(shape: Shape) -> dict[str, tuple[int, ...]]:
     return {"token_embd": (shape.vocabulary, width), **blocks}
 
 
-def _write(shape: Shape, kind: Type, path: Path) -> None:
+@contextmanager
+def writing_llama(shape: Shape, path: Path, positions: int = 32_768) -> Iterator[gguf.GGUFWriter]:
+    """The caller adds a tokenizer and the tensors of `matrix_sizes`."""
     writer = gguf.GGUFWriter(path, "llama", use_temp_file=False)
-    writer.add_tokenizer_model("none")
     writer.add_vocab_size(shape.vocabulary)
-    writer.add_context_length(32_768)
+    writer.add_context_length(positions)
     writer.add_block_count(shape.layers)
     writer.add_embedding_length(shape.width)
     writer.add_feed_forward_length(shape.feed_forward)
@@ -79,19 +81,8 @@ def _write(shape: Shape, kind: Type, path: Path) -> None:
     writer.add_expert_count(shape.experts)
     writer.add_expert_used_count(shape.experts_used)
     writer.add_layer_norm_rms_eps(1e-5)
-
-    rng = np.random.default_rng(0)
-    matrices = _matrices(shape)
-    depths = sorted({size[-1] for size in matrices.values()})
-    rows = {
-        d: ggml.quantise(rng.standard_normal((_DISTINCT_ROWS, d), np.float32) / 200, kind) for d in depths
-    }
-    # Large embeddings keep tokens unlike each other in every layer, so that they choose experts evenly.
-    embeddings = ggml.quantise(rng.standard_normal((_DISTINCT_ROWS, shape.width), np.float32), kind)
-    for name, size in matrices.items():
-        choices = rng.integers(_DISTINCT_ROWS, size=size[:-1])
-        stored = embeddings if name == "token_embd" else rows[size[-1]]
-        writer.add_tensor(f"{name}.weight", stored[choices], raw_dtype=kind)
+    yield writer
+    rng = np.random.default_rng(1)
     ones = np.ones(shape.width, np.float32)
     writer.add_tensor("output_norm.weight", ones)
     for index in range(shape.layers):
@@ -104,3 +95,20 @@ def _write(shape: Shape, kind: Type, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _write(shape: Shape, kind: Type, path: Path) -> None:
+    rng = np.random.default_rng(0)
+    matrices = matrix_sizes(shape)
+    depths = sorted({size[-1] for size in matrices.values()})
+    rows = {
+        d: ggml.quantise(rng.standard_normal((_DISTINCT_ROWS, d), np.float32) / 200, kind) for d in depths
+    }
+    # Large embeddings keep tokens unlike each other in every layer, so that they choose experts evenly.
+    embeddings = ggml.quantise(rng.standard_normal((_DISTINCT_ROWS, shape.width), np.float32), kind)
+    with writing_llama(shape, path) as writer:
+        writer.add_tokenizer_model("none")
+        for name, size in matrices.items():
+            choices = rng.integers(_DISTINCT_ROWS, size=size[:-1])
+            stored = embeddings if name == "token_embd" else rows[size[-1]]
+            writer.add_tensor(f"{name}.weight", stored[choices], raw_dtype=kind)
