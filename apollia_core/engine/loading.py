@@ -15,7 +15,7 @@ from apollia_core.engine.job import Job
 from apollia_core.engine.reading import Reader
 from apollia_core.engine.sampler import Sampler, Workspace
 from apollia_core.engine.settings import Settings
-from apollia_core.engine.sizes import sequence_count, token_limits
+from apollia_core.engine.sizes import context_length, fit_to_gpus, wanted_sizes
 from apollia_core.grammar.compiler import Grammars
 from apollia_core.grammar.worker import Worker
 from apollia_core.libllama import kernels
@@ -38,13 +38,13 @@ class LoadedModel:
             path = resolve(reference)
             threads = settings.get("threads") or default_threads()
             repack = not (switches.kernels and kernels.replaces_repacking(path, threads))
-            model = Model(path, gpu_layers=settings.get("gpu_layers"), repack=repack)
+            placement, sizes = fit_to_gpus(path, settings)
+            model = Model(path, **placement, repack=repack)
             stack.callback(model.close)
-            self.context_length, cache_tokens = token_limits(model, settings)
-            sequences = sequence_count(model, threads, compute_lock)
-            context = Context(
-                model, cache_tokens, sequences, threads, compute_lock, own_kernels=switches.kernels
-            )
+            sizes = sizes or wanted_sizes(model, settings)
+            self.context_length = context_length(model, settings, sizes)
+            capacity, sequences = sizes.cache_tokens, sizes.sequences
+            context = Context(model, capacity, sequences, threads, compute_lock, own_kernels=switches.kernels)
             stack.callback(context.close)
             self._vocabulary = Vocabulary(model)
             self._prompts = PromptBuilder(

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from apollia_core.errors import BackendError, ModelLoadError
 from apollia_core.libllama import ggml, kernels
 from apollia_core.libllama.batch import Batch
+from apollia_core.libllama.devices import Footprint, footprint
 from apollia_core.libllama.graph_hook import GraphHook
 from apollia_core.libllama.library import address_of, api, captured_errors
 from apollia_core.libllama.model import Model
@@ -73,18 +74,15 @@ class Context:
 
     def _release_empty_cache(self, hook: GraphHook) -> None:
         """llama.cpp zeroes the whole cache, which makes all of it resident. One pass shows where it is."""
-        self.probe()
-        if hook.key_buffer:
-            ggml.release_pages(hook.key_buffer)
-
-    def probe(self) -> int:
-        """Evaluate one token in the empty cache and forget it. Returns the bytes that its state took."""
         self.batch.clear()
         self.batch.add(array("i", [0]), position=0, sequence=0, outputs=1)
         self.decode()
-        size = self.state_size(0)
         self.remove(0)
-        return size
+        if hook.key_buffer:
+            ggml.release_pages(hook.key_buffer)
+
+    def footprint(self) -> Footprint:
+        return footprint(self._pointer)
 
     @property
     def kernels(self) -> str:

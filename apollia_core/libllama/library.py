@@ -28,7 +28,7 @@ def _log(level: int, text: bytes, _user_data: object) -> None:
     line = text.decode(errors="replace").strip()
     if level == _GGML_ERROR and hasattr(_captured, "errors"):
         _captured.errors.append(line)
-    if "n_ctx_seq" in line:  # It warns as though one sequence could fill the shared cache.
+    if "n_ctx_seq" in line or "full-size SWA" in line:  # Both warn of what a shared cache needs.
         level = 0
     if line.strip("."):
         logger.log(_LEVELS.get(level, logging.DEBUG), "%s", line)

@@ -4,23 +4,49 @@ from __future__ import annotations
 
 import ctypes
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from apollia_core.errors import ModelLoadError
+from apollia_core.libllama.devices import host_buffer_type
 from apollia_core.libllama.library import api, captured_errors
+
+_NO_DEVICES = ctypes.c_void_p()
+
+
+class _Override(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
 class Model:
-    """Owns a `llama_model`. Close its contexts before it."""
+    """Owns a `llama_model`. Close its contexts before it.
+
+    With `sizes_only`, neither it nor its contexts take memory: they only tell how much they would.
+    """
 
     def __init__(
-        self, path: Path, *, gpu_layers: int | None = None, vocab_only: bool = False, repack: bool = True
+        self,
+        path: Path,
+        *,
+        gpu_layers: int | None = None,
+        cpu_expert_layers: Sequence[int] = (),
+        vocab_only: bool = False,
+        sizes_only: bool = False,
+        repack: bool = True,
     ) -> None:
         self.path = path
         with captured_errors() as errors:
-            self.on_gpu: bool = gpu_layers != 0 and api.llama_supports_gpu_offload()
+            self.on_gpu: bool = gpu_layers != 0 and not vocab_only and api.llama_supports_gpu_offload()
             params = api.llama_model_default_params()
+            if not self.on_gpu:  # Otherwise llama.cpp takes memory on every GPU, with no layer there.
+                params.devices = ctypes.addressof(_NO_DEVICES)
             params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
+            if cpu_expert_layers:
+                pattern = rf"^blk\.({'|'.join(map(str, cpu_expert_layers))})\.ffn_\w+_(ch)?exps"
+                self._overrides = (_Override * 2)(_Override(pattern.encode(), host_buffer_type()))
+                params.tensor_buft_overrides = ctypes.addressof(self._overrides)
+            if sizes_only:
+                params.no_alloc, params.load_mode = True, api.LLAMA_LOAD_MODE_NONE
             params.vocab_only = vocab_only
             params.use_extra_bufts = repack
             self.pointer = api.llama_model_load_from_file(os.fsencode(path), params)
@@ -46,13 +72,12 @@ class Model:
         return int(api.llama_model_n_embd_out(self.pointer))
 
     @property
-    def cache_bytes_per_token(self) -> int:
-        """An estimate for an f16 KV cache, high for models in which not every layer attends."""
-        heads = max(1, api.llama_model_n_head(self.pointer))
-        head_size = self.metadata(f"{self.metadata('general.architecture')}.attention.key_length")
-        width = int(head_size or api.llama_model_n_embd(self.pointer) // heads)
-        kv_heads = max(1, api.llama_model_n_head_kv(self.pointer))
-        return int(4 * width * kv_heads * api.llama_model_n_layer(self.pointer))
+    def layers(self) -> int:
+        return int(api.llama_model_n_layer(self.pointer))
+
+    @property
+    def has_experts(self) -> bool:
+        return int(self.metadata(f"{self.metadata('general.architecture')}.expert_count") or 0) > 0
 
     @property
     def is_recurrent(self) -> bool:

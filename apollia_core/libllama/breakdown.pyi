@@ -1,0 +1,3 @@
+from collections.abc import Callable
+
+def memory_breakdown(context: int, address_of: Callable[[str], int]) -> list[tuple[int, int, int, int]]: ...
