@@ -50,7 +50,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "new_tensor_4d": (c_void_p, c_void_p, *_SHAPE),
     "custom_4d": (c_void_p, c_void_p, *_SHAPE, c_void_p, c_int, c_void_p, c_int, c_void_p),
     "cpu_has_avx512": (c_int,),
-    "quantize_chunk": (c_size_t, c_int, c_char_p, c_void_p, c_int64, c_int64, c_int64, c_void_p),
+    "quantize_chunk": (c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p),
     "get_data": (c_void_p, c_void_p),
     "get_name": (c_void_p, c_void_p),
     "nelements": (c_int64, c_void_p),
@@ -120,7 +120,13 @@ def quantise(weights: NDArray[np.floating], kind: int) -> NDArray[np.uint8]:
     depth = weights.shape[-1]
     stored = np.empty((*weights.shape[:-1], function("row_size")(kind, depth)), np.uint8)
     function("quantize_chunk")(
-        kind, weights.astype(np.float32).tobytes(), stored.ctypes.data, 0, weights.size // depth, depth, None
+        kind,
+        np.ascontiguousarray(weights, np.float32).ctypes,
+        stored.ctypes.data,
+        0,
+        weights.size // depth,
+        depth,
+        None,
     )
     return stored
 
@@ -189,7 +195,7 @@ class Graph:
             buffer = self._own(function("backend_buft_alloc_buffer")(layout, size), "backend_buffer_free")
             function("backend_tensor_alloc")(buffer, tensor, function("backend_buffer_get_base")(buffer))
             if function("backend_supports_op")(self._backend, node := use(tensor)):
-                function("backend_tensor_set")(tensor, stored.tobytes(), 0, stored.nbytes)
+                function("backend_tensor_set")(tensor, np.ascontiguousarray(stored).ctypes, 0, stored.nbytes)
                 return node
         return None
 

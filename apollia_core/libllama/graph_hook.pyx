@@ -35,9 +35,6 @@ cdef enum:
     OP_NONE = 0
     ALL_THREADS = -1
 
-cpdef enum:
-    FEW_TOKENS = 3  # Up to here a product is bound by memory, and another kernel may be the faster.
-
 cdef enum Outcome:
     TAKEN, NO_FORMAT, REPACKED, SLOWER, ODD_PRODUCT, NO_PRODUCTS, ODD_ATTENTION, ELSEWHERE, NO_MEMORY
     OUTCOMES
@@ -97,7 +94,8 @@ cdef struct Hook:
     BufferIsHost buffer_is_host
     int attention_op, dense_op, experts_op, custom_op, threads
     bint multiplies
-    char is_slower[TYPES][2][2]  # By whether the weights are experts, and whether the tokens are few.
+    bint is_coarse  # The model's products round their inputs far more than attention in integers does.
+    char is_slower[TYPES][2][2]  # By whether the weights are experts, and whether there is only one token.
     Scratch attention, matmul
     size_t adopted
     double work[<int>OUTCOMES][TYPES]  # Multiplications so far.
@@ -165,6 +163,7 @@ cdef apollia_thread thread_of(Hook *hook, Scratch *scratch, int index, int count
 cdef void run_attention(Tensor *node, int thread, int threads, void *user_data) noexcept nogil:
     cdef Hook *hook = <Hook *>user_data
     cdef apollia_attention a = attention_of(node, custom_params(node).scale)
+    a.may_round = hook.is_coarse
     if thread < hook.threads:
         hook.kernels.attention(&a, thread_of(hook, &hook.attention, thread, threads))
 
@@ -242,6 +241,7 @@ cdef Outcome prepare_attention(Hook *hook, const Tensor *node) noexcept nogil:
 cdef Outcome prepare_matmul(Hook *hook, const Tensor *node) noexcept nogil:
     cdef Tensor *weights = node.src[0]
     cdef int depth_step = hook.kernels.depth_step(weights.type)
+    hook.is_coarse |= weights.type not in (F32, F16)
     if not hook.multiplies:
         return NO_PRODUCTS
     if not depth_step:
@@ -253,7 +253,7 @@ cdef Outcome prepare_matmul(Hook *hook, const Tensor *node) noexcept nogil:
     if not is_on_host(hook, node):
         return ELSEWHERE
     cdef apollia_matmul m = matmul_of(node)
-    if hook.is_slower[weights.type][node.op == hook.experts_op][m.tokens <= FEW_TOKENS]:
+    if hook.is_slower[weights.type][node.op == hook.experts_op][m.tokens == 1]:
         return SLOWER
     return TAKEN if reserve(&hook.matmul, hook.kernels.matmul_scratch(&m, hook.threads)) else NO_MEMORY
 
@@ -315,10 +315,10 @@ cdef class GraphHook:
         """Whether it takes products with weights of this ggml type."""
         return self.hook.multiplies and self.hook.kernels.depth_step(kind) > 0
 
-    def leave(self, int kind, *, bint experts, bint few_tokens):
+    def leave(self, int kind, *, bint experts, bint one_token):
         """Leave these products to llama.cpp, whose kernel is faster."""
         if self.has_kernel(kind):
-            self.hook.is_slower[kind][experts][few_tokens] = True
+            self.hook.is_slower[kind][experts][one_token] = True
 
     def work(self):
         """(reason, ggml type, multiplications) for all graphs so far. What we took has an empty reason."""

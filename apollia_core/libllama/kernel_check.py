@@ -42,19 +42,23 @@ def _wave(dtype: type, *shape: int) -> Any:
 
 
 def _samples(graph: ggml.Graph, hook: GraphHook) -> Iterator[tuple[str, int]]:
-    mask = np.where(_wave(np.float32, 2, 1, 3, 40) > 0.5, -np.inf, 0).astype(np.float16)
-    cells = (np.arange(80, dtype=np.int32) * 7 % 48).reshape(2, 40)
-    keys = _wave(np.float16, 2, 48, 64)
-    attention = map(graph.tensor, (_wave(np.float32, 2, 4, 3, 64), keys, keys[:, ::-1], mask, cells))
-    node = graph.node("flash_attn_ext_rows", *attention, 0.25, 0.0, 0.0)
-    ggml.function("flash_attn_ext_add_sinks")(node, graph.tensor(np.arange(4, dtype=np.float32)))
-    yield "attention", node
-
-    values, inputs = _wave(np.float32, 16, _DEPTH), _wave(np.float32, 7, 1, _DEPTH)
+    yield "attention", _attention(graph)
+    values, inputs = _wave(np.float32, 16, _DEPTH), _wave(np.float32, 12, 1, _DEPTH)
     one, several = graph.tensor(inputs[0]), graph.tensor(inputs)
-    choices = graph.tensor(np.array([[0, 1]] * 2 + [[2, 1]] * 5, np.int32))
+    choices = graph.tensor(np.array([[0, 1]] * 2 + [[2, 1]] * 10, np.int32))
     for kind in filter(hook.has_kernel, Type):
         stored = ggml.quantise(values, kind)
         yield kind.name, graph.node("mul_mat", graph.weights(stored, kind, _DEPTH), one)
         experts = graph.weights(np.stack([np.roll(stored, i, axis=0) for i in range(3)]), kind, _DEPTH)
         yield kind.name, graph.node("mul_mat_id", experts, several, choices)
+    yield "integer attention", _attention(graph)  # The hook has now seen quantised weights.
+
+
+def _attention(graph: ggml.Graph) -> int:
+    mask = np.where(_wave(np.float32, 2, 1, 8, 40) > 0.5, -np.inf, 0).astype(np.float16)
+    cells = (np.arange(80, dtype=np.int32) * 7 % 48).reshape(2, 40)
+    keys = _wave(np.float16, 2, 48, 64)
+    attention = map(graph.tensor, (_wave(np.float32, 2, 4, 8, 64), keys, keys[:, ::-1], mask, cells))
+    node = graph.node("flash_attn_ext_rows", *attention, 0.25, 0.0, 0.0)
+    ggml.function("flash_attn_ext_add_sinks")(node, graph.tensor(np.arange(4, dtype=np.float32)))
+    return node

@@ -63,9 +63,9 @@ def install(params: Any, model: Model) -> Kernels:
     threads = max(params.n_threads, params.n_threads_batch)
     hook = new_hook(threads)
     for product in _main_products(model.path, hook) if _needs_race(hook) else ():
-        for times, few_tokens in zip(_result(product, hook.name, threads), (True, False), strict=True):
+        for times, one_token in zip(_result(product, hook.name, threads), (True, False), strict=True):
             if times.is_lost:
-                hook.leave(product.kind, experts=product.experts, few_tokens=few_tokens)
+                hook.leave(product.kind, experts=product.experts, one_token=one_token)
     params.cb_eval = ctypes.cast(hook.callback, api.ggml_backend_sched_eval_callback)
     params.cb_eval_user_data = hook.user_data
     params.op_offload = params.offload_kqv = False

@@ -19,6 +19,7 @@ cdef extern from "engine/kernels.h" nogil:
         int64_t slices, rows, heads, kv_heads, key_size, value_size, columns, cell_count
         size_t q_row, q_head, q_slice, k_cell, k_head, v_cell, v_head, mask_row, mask_slice
         float scale
+        bint may_round
 
     ctypedef struct apollia_matmul:
         const char *weights

@@ -27,6 +27,7 @@ typedef struct {
     int64_t slices, rows, heads, kv_heads, key_size, value_size, columns, cell_count;
     size_t q_row, q_head, q_slice, k_cell, k_head, v_cell, v_head, mask_row, mask_slice;
     float scale;
+    int may_round; /* to 16-bit integers, which adds about as much error as the f16 cache has */
 } apollia_attention;
 
 /* out[token][slot][row] = weights[choices[token][slot]][row] . input[token][slot]

@@ -47,7 +47,7 @@ int main(int count, char **arguments) {
                                 .heads = n[1], .rows = n[2], .kv_heads = n[3], .columns = n[4], .cell_count = n[4],
                                 .key_size = n[5], .value_size = n[6], .q_row = 4 * n[5], .q_head = 4 * n[5] * n[2],
                                 .k_cell = 2 * n[5], .k_head = 2 * n[5] * n[4], .v_cell = 2 * n[6], .v_head = 2 * n[6] * n[4],
-                                .mask_row = 2 * n[4], .scale = 1 / sqrt(n[5])};
+                                .mask_row = 2 * n[4], .scale = 1 / sqrt(n[5]), .may_round = 1};
     const size_t size = is_matmul ? kernels->matmul_scratch(&m, threads) : kernels->attention_scratch(&a, threads);
     void *scratch;
     if (posix_memalign(&scratch, 128, size)) abort();

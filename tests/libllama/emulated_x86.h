@@ -62,6 +62,8 @@ static __m512i dot_pairs_of(Register sums, Register a, Register b) {
     ({ const int mask_ = mask; WITH(R(old), R(_mm512_broadcast_i32x4(a)), EACH(i32, 16, (mask_ >> i & 1 ? y_ : x_).i32[i]).whole); })
 #define _mm512_permutex2var_epi64(a, at, b) WITH(R(a), R(b), EACH(i64, 8, (at[i] & 8 ? y_ : x_).i64[at[i] & 7]).whole)
 #define _mm512_castsi256_si512(a) LOW(a).whole
+#undef _mm512_inserti64x4
+#define _mm512_inserti64x4(a, b, half) WITH(R(a), LOW(b), EACH(halves, 2, i == half ? y_.halves[0] : x_.halves[i]).whole)
 #define _mm512_castsi512_si256(a) R(a).halves[0]
 #undef _mm512_extracti64x4_epi64
 #define _mm512_extracti64x4_epi64(a, half) R(a).halves[half]

@@ -73,10 +73,12 @@ def in_llama_cpp(operation):
         return graph.compute(operation.node(graph), 1)
 
 
-def in_this_process(target):
+def in_this_process(target, model_type=gguf.GGMLQuantizationType.Q8_0):
     def run(operation, threads):
         with ggml.Graph(32 << 20) as graph:
             hook = kernels.new_hook(threads, target=target)
+            ones = np.ones((1, 1, 32), np.float32)  # Too few rows to be taken, but it tells the model's type.
+            hook.visit(Product(model_type, ggml.quantise(ones, model_type), ones).node(graph))
             hook.visit(node := operation.node(graph))
             assert hook.adopted == 1
             return graph.compute(node, min(threads, 2))  # OpenMP may grant fewer threads than planned for.

@@ -1,6 +1,7 @@
 """When our kernels are used, and what `stats()` says about it."""
 
 import functools
+import itertools
 
 import gguf
 import numpy as np
@@ -135,6 +136,14 @@ def test_a_race_is_run_once_for_each_thread_count_and_again_if_its_file_is_damag
         assert file.read_text() == good
 
 
+def test_a_race_on_a_busy_machine_keeps_our_kernels_and_is_not_remembered(tmp_path, monkeypatch):
+    monkeypatch.setattr(kernel_race, "_interruptions", itertools.count().__next__)
+    result = kernel_race.remembered(tmp_path / "race.json", lambda: kernel_race.best_seconds([list, dict]))
+    assert not any(times.is_lost for times in result)
+    assert not kernel_race.repacking_wins({"product": result}, {"product": 1})
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_cache_that_cannot_be_written_costs_only_the_race(tmp_path):
     (tmp_path / "file").touch()
     assert kernel_race.remembered(tmp_path / "file" / "race.json", lambda: Result(WON, LOST)) == (WON, LOST)
@@ -152,7 +161,8 @@ def test_repacking_must_be_clearly_faster_over_the_whole_model(token, prompt, sh
 
 @multiplies
 @pytest.mark.parametrize("experts", [False, True])
-def test_a_real_race_times_our_kernel_and_both_of_llama_cpps(experts):
+def test_a_real_race_times_our_kernel_and_both_of_llama_cpps(experts, monkeypatch):
+    monkeypatch.setattr(kernel_race, "_interruptions", lambda: 0)
     result = kernel_race.race(Product(Type.Q4_0, experts), hook := kernels.new_hook(1), threads=1)
     assert hook.adopted == 2
     assert all(min(times) > 0 for times in result)

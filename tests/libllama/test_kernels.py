@@ -54,6 +54,35 @@ def visibility(kind, rng, rows, cells):
     return (rng.random((rows, cells)) < 0.2) | (columns == 3)
 
 
+def assert_closer_than_the_cache_is(attention, ours):
+    """Rounding to f16 has moved each key and value by up to half its last bit. We may add as much again."""
+    rng, exact = np.random.default_rng(0), attention.exact()
+    k, v = (x + np.spacing(x).astype(float) * rng.uniform(-0.5, 0.5, x.shape) for x in attention[1:3])
+    assert norm(ours - exact) <= norm(attention._replace(k=k, v=v).exact() - exact)
+    np.testing.assert_allclose(ours, exact, atol=0.01)
+
+
+@pytest.mark.parametrize("case", ["long tail", "large keys", "flat", "tiny", "zero"])
+def test_attention_in_integers_loses_nothing_at_the_extremes(attend, case):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.normal(size=shape) for shape in [(4, 4, 64), (1, 512, 64), (1, 512, 64)])
+    if case == "long tail":  # The first cell takes nearly all the weight and has no value, as in real models.
+        q[..., 0], k[..., 0], k[:, 0, 0], v[:, 0] = 8, 0, 12, 0
+        v[:, 1:] += 1
+    elif case == "large keys":  # Some models have a bias of hundreds in a dimension that the query ignores.
+        q[..., 0], k[..., 0], q[..., 1], k[..., 1] = 0, 2000, 500, 0
+    elif case == "flat":  # Every sum at its largest.
+        q[:], k[:], v[:] = 1, (3.49 / 8 / np.log2(np.e)), 60_000 - 1000 * rng.random(v.shape)
+    else:
+        k, v = (x * (case == "tiny") * 1e-5 for x in (k, v))
+    mask = as_mask(np.ones((4, 512)))
+    attention = Attention(q.astype(np.float32), k.astype(np.float16), v.astype(np.float16), mask)
+    allowed = (
+        0.1 if case == "long tail" else 4e-4
+    )  # Only the first cell's own tile may lose its small weights.
+    assert norm(attend(attention, 1) - attention.exact()) <= allowed * norm(attention.exact())
+
+
 @pytest.mark.parametrize(("key_size", "value_size"), [(32, 32), (64, 64), (96, 96), (192, 128), (512, 512)])
 @pytest.mark.parametrize("kind", ["causal", "shared", "random"])
 def test_attention_matches_llama_cpp_and_exact_arithmetic(attend, target, key_size, value_size, kind):
@@ -66,8 +95,17 @@ def test_attention_matches_llama_cpp_and_exact_arithmetic(attend, target, key_si
         sinks = rng.normal(3, 8, 3 * group).astype(np.float32) if rows % 2 else None
         attention = Attention(q.astype(np.float32), k, v, as_mask(visibility(kind, rng, rows, cells)), sinks)
         ours = attend(attention, threads)
-        np.testing.assert_allclose(ours, attention.exact(), atol=2e-4)
+        assert_closer_than_the_cache_is(attention, ours)
         np.testing.assert_allclose(ours, in_llama_cpp(attention), atol=0.03)  # It sums values in f16.
+
+
+@pytest.mark.parametrize("native", NATIVE)
+def test_attention_stays_in_floats_for_f16_weights_whose_products_round_so_little(native):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.normal(size=(1, 40, 64)).astype(dtype) for dtype in ("f4", "f2", "f2"))
+    attention = Attention(q, k, v, as_mask(np.ones((40, 40))))
+    ours = targets.in_this_process(native, Type.F16)(attention, 1)
+    assert norm(ours - attention.exact()) < 1e-5 * norm(ours)
 
 
 @pytest.mark.parametrize("native", NATIVE)
@@ -118,9 +156,10 @@ def random_product(kind, rng, tokens, *, experts=1, inputs=1, extreme=False):
 def assert_as_close_as_llama_cpp(product, ours):
     """Each token alone, so that the outlier's error hides no other. The slack is for ties in rounding."""
     slack = 1.3 if product.kind == Type.IQ4_XS else 1.1  # Its inputs get finer scales, so other errors.
+    floor = 2**-11 if product.kind == Type.BF16 else 5e-5  # Theirs is exact if an input is a bf16.
     results = (ours, in_llama_cpp(product), product.exact())
     for mine, theirs, exact in zip(*(x.reshape(len(product.inputs), -1) for x in results), strict=True):
-        assert norm(mine - exact) <= slack * norm(theirs - exact) + 5e-5 * norm(exact)
+        assert norm(mine - exact) <= slack * norm(theirs - exact) + floor * norm(exact)
 
 
 @each_format

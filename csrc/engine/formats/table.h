@@ -27,6 +27,7 @@ typedef struct {
     int scale_is_exponent;         /* one byte e, for 2^(e - 128) */
     Steps steps;
     int steps_at, sub_block; /* 16 bytes that hold the steps, and the weights that share one */
+    int in_panels;           /* Not of the format: set on the copy that is used when rows are unpacked. */
 } Format;
 
 static const int8_t NONLINEAR[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};

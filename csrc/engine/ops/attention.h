@@ -9,33 +9,17 @@
  * the cache allows. When there are too few tasks to keep the threads even, each is cut along the list, and the
  * thread that finishes last merges the parts. */
 #pragma once
+#include "attention_tile.h"
 #include "team.h"
 
 enum {
     BLOCK_ROWS = 64,
-    VECTORS = ATTENTION_VECTORS,
-    QUERIES = ATTENTION_QUERIES,
-    TILE = VECTORS * LANES,
     TASK_QUERIES = 384, /* whose state stays in the L2 cache */
+    PAIRED_READERS = 12, /* who repay rounding a tile */
     MAX_PARTS = 8,
     FEW_TASKS_PER_THREAD = 4,
     MASKED = 0xFC00, /* -inf as f16 */
 };
-
-_Static_assert(TILE <= 32, "a word has a bit for each cell of a tile");
-_Static_assert(APOLLIA_HEAD_STEP % TILE == 0, "values are summed a tile's width at a time");
-
-/* A score may pass the running maximum by this many powers of two before the sums are rescaled. */
-#define HEADROOM 8.0f
-#define UNSEEN -1e30f
-#define WHOLE_TILE (uint32_t)(((uint64_t)1 << TILE) - 1)
-
-/* The online softmax of one query. */
-typedef struct {
-    float top, padding[LANES - 1];
-    float total[LANES];
-    float values[];
-} Running;
 
 typedef struct {
     int64_t group, block_rows, blocks, span, queries, tasks, parts;
@@ -47,7 +31,9 @@ typedef struct {
     uint64_t *seen_by; /* per cell, a bit per row of the block */
     int32_t *list;
     int64_t length;
-    float *queries, *keys, *values;
+    float *queries, *paired_queries;
+    Reader *readers;
+    Tile tile;
     char *states;
 } Workspace;
 
@@ -70,7 +56,8 @@ static Plan make_plan(const apollia_attention *a, int threads) {
     p.counters = team_bytes(threads) + ROUND_UP(FEW_TASKS_PER_THREAD * threads * sizeof(atomic_int), 64);
     p.shared = p.counters + (p.parts > 1 ? p.tasks * p.parts * p.states : 0);
     p.per_thread = p.states + ROUND_UP(a->cell_count, 16) * (sizeof(uint64_t) + sizeof(int32_t)) +
-                   ((p.queries + TILE) * a->key_size + TILE * a->value_size) * sizeof(float);
+                   ROUND_UP(p.queries * sizeof(Reader), 64) +
+                   ((p.queries * 3 / 2 + 1 + TILE) * a->key_size + (TILE + 1) * a->value_size + TILE) * sizeof(float);
     return p;
 }
 
@@ -82,14 +69,18 @@ static size_t attention_scratch(const apollia_attention *a, int threads) {
 static Workspace carve(const apollia_attention *a, const Plan *p, char *memory) {
     Workspace w = {.states = memory};
     w.queries = (float *)(memory + p->states);
-    w.keys = w.queries + p->queries * a->key_size;
-    w.values = w.keys + TILE * a->key_size;
-    w.seen_by = (uint64_t *)(w.values + TILE * a->value_size);
+    w.paired_queries = w.queries + p->queries * a->key_size;
+    w.tile = (Tile){w.paired_queries + p->queries * a->key_size / 2, .key_size = a->key_size, .value_size = a->value_size};
+    w.tile.values = w.tile.keys + TILE * a->key_size;
+    w.tile.key_steps = w.tile.values + TILE * a->value_size;
+    w.tile.value_steps = w.tile.key_steps + TILE;
+    w.readers = (Reader *)(w.tile.value_steps + a->value_size);
+    w.seen_by = (uint64_t *)(w.readers + p->queries);
     w.list = (int32_t *)(w.seen_by + a->cell_count);
     return w;
 }
 
-static void list_cells(const apollia_attention *a, Workspace *w, int64_t first, int64_t rows) {
+OUTLINE void list_cells(const apollia_attention *a, Workspace *w, int64_t first, int64_t rows) {
     uint64_t *restrict seen_by = w->seen_by;
     int32_t *restrict list = w->list;
     int64_t length = 0, columns = a->columns;
@@ -108,123 +99,32 @@ static void list_cells(const apollia_attention *a, Workspace *w, int64_t first, 
     w->length = length;
 }
 
-typedef struct {
-    const float *query;
-    Running *running;
-    uint32_t visible; /* a bit per cell of the tile */
-} Reader;
-
-/* sums[i] += factors[i] . matrix, over VECTORS vectors of each of the matrix's `depth` rows */
-INLINE void accumulate(const int count, floats sums[QUERIES][VECTORS], const float *const *factors,
-                       const float *matrix, int64_t stride, int64_t depth) {
-    _Pragma("GCC unroll 2") for (int64_t d = 0; d < depth; d++, matrix += stride) {
-        floats spread[QUERIES];
-        UNROLLED for (int i = 0; i < count; i++) spread[i] = splat(factors[i][d]);
-        UNROLLED for (int j = 0; j < VECTORS; j++) {
-            floats row = load(matrix + j * LANES);
-            IN_REGISTER(row);
-            UNROLLED for (int i = 0; i < count; i++) sums[i][j] += spread[i] * row;
-        }
-    }
-}
-
-static void raise_top(Running *running, float top, int64_t value_size) {
-    floats shrink = power_of_two(splat(running->top - top));
-    running->top = top;
-    store(running->total, load(running->total) * shrink);
-    for (int64_t d = 0; d < value_size; d += LANES) store(running->values + d, load(running->values + d) * shrink);
-}
-
-INLINE void read_tile(const int count, const Reader *readers, const Workspace *w, int64_t key_size,
-                      int64_t value_size) {
-    floats sums[QUERIES][VECTORS];
-    float weights[QUERIES][TILE] __attribute__((aligned(64)));
-    const float *factors[QUERIES];
-    UNROLLED for (int i = 0; i < count; i++) {
-        factors[i] = readers[i].query;
-        UNROLLED for (int j = 0; j < VECTORS; j++) sums[i][j] = (floats){0};
-    }
-    accumulate(count, sums, factors, w->keys, TILE, key_size);
-    UNROLLED for (int i = 0; i < count; i++)
-        UNROLLED for (int j = 0; j < VECTORS; j++) store(weights[i] + j * LANES, sums[i][j]);
-
-    UNROLLED for (int i = 0; i < count; i++) {
-        Running *running = readers[i].running;
-        floats scores[VECTORS];
-        UNROLLED for (int j = 0; j < VECTORS; j++) scores[j] = load(weights[i] + j * LANES);
-        if (readers[i].visible != WHOLE_TILE) {
-            const ints bit = (ints)(1 << lane_numbers());
-            UNROLLED for (int j = 0; j < VECTORS; j++)
-                scores[j] = choose((bit & (int32_t)(readers[i].visible >> j * LANES)) != 0, scores[j], splat(-INFINITY));
-        }
-        floats tops = larger(scores[0], scores[1]);
-        UNROLLED for (int j = 2; j < VECTORS; j += 2) tops = larger(tops, larger(scores[j], scores[j + 1]));
-        if (any(tops > running->top + HEADROOM)) raise_top(running, lane_max(tops), value_size);
-        floats total = load(running->total), top = splat(running->top);
-        UNROLLED for (int j = 0; j < VECTORS; j++) {
-            floats weight = power_of_two(scores[j] - top);
-            store(weights[i] + j * LANES, weight);
-            total += weight;
-        }
-        store(running->total, total);
-        factors[i] = weights[i];
-    }
-
-    for (int64_t d = 0; d < value_size; d += TILE) {
-        UNROLLED for (int i = 0; i < count; i++)
-            UNROLLED for (int j = 0; j < VECTORS; j++) sums[i][j] = load(readers[i].running->values + d + j * LANES);
-        accumulate(count, sums, factors, w->values + d, value_size, TILE);
-        UNROLLED for (int i = 0; i < count; i++)
-            UNROLLED for (int j = 0; j < VECTORS; j++) store(readers[i].running->values + d + j * LANES, sums[i][j]);
-    }
-}
-
-static void read_tile_with(int count, const Reader *readers, const Workspace *w, int64_t key_size, int64_t value_size) {
-    for (int width; count > 0; count -= width, readers += width) {
-        width = count == QUERIES ? count : MIN(count, 4);
-        UNROLLED for (int n = 1; n <= QUERIES; n++)
-            if (n == width && (n <= 4 || n == QUERIES)) read_tile(n, readers, w, key_size, value_size);
-    }
-}
-
-INLINE void prefetch(const char *at, int64_t halves) {
-    for (int64_t byte = 0; byte < 2 * halves; byte += 64) __builtin_prefetch(at + byte, 0, 2);
-}
-
 /* The rows of a block and the first of a span's KV heads. Its queries are ordered by KV head, row and head. */
 typedef struct {
     int64_t first_row, rows, first_kv_head;
 } Task;
 
-/* The cell and head that prefetching has reached, about a tile ahead: hardware cannot follow a list. */
-typedef struct {
-    int64_t at, head;
-} ReadAhead;
-
-/* Converts one head of a tile, padded with its last cell. */
-static void widen_tile(const apollia_attention *a, const Plan *p, const Workspace *w, const Task *task, int64_t head,
-                       int64_t start, int64_t end, ReadAhead *ahead) {
-    const char *k = a->k + task->first_kv_head * a->k_head, *v = a->v + task->first_kv_head * a->v_head;
-    const int64_t key_size = a->key_size, value_size = a->value_size, span = p->span;
-    const size_t k_cell = a->k_cell, v_cell = a->v_cell, k_head = a->k_head, v_head = a->v_head;
-    const int32_t *list = w->list;
-    float *wide = w->values, *wide_keys = w->keys;
-    ReadAhead next = *ahead;
+/* Converts one head of a tile, padded with its last cell. It prefetches for one cell in each `every`. */
+OUTLINE void widen_tile(const apollia_attention *a, const Tile *t, int64_t head, const int32_t *cells, int width,
+                        Upcoming *upcoming, int every) {
+    const char *k = a->k + head * a->k_head, *v = a->v + head * a->v_head;
+    const int64_t value_size = a->value_size;
+    const size_t k_cell = a->k_cell, v_cell = a->v_cell;
+    float *wide = t->values;
+    Upcoming u = *upcoming;
     for (int lead = 0; lead < TILE; lead += LANES) {
         const uint16_t *keys[LANES];
         for (int lane = 0; lane < LANES; lane++, wide += value_size) {
-            int64_t cell = list[MIN(start + lead + lane, end - 1)], later = list[MIN(next.at, end - 1)];
-            prefetch(k + later * k_cell + next.head * k_head, key_size);
-            prefetch(v + later * v_cell + next.head * v_head, value_size);
-            if (++next.head == span) next = (ReadAhead){next.at + 1, 0};
-            keys[lane] = (const uint16_t *)(k + cell * k_cell + head * k_head);
-            const uint16_t *value = (const uint16_t *)(v + cell * v_cell + head * v_head);
+            const int64_t cell = cells[MIN(lead + lane, width - 1)];
+            if (!(lane & (every - 1))) prefetch_cells(&u, 1);
+            keys[lane] = (const uint16_t *)(k + cell * k_cell);
+            const uint16_t *value = (const uint16_t *)(v + cell * v_cell);
             for (int64_t d = 0; d < value_size; d += APOLLIA_HEAD_STEP)
                 UNROLLED for (int i = 0; i < APOLLIA_HEAD_STEP; i += LANES) store(wide + d + i, widen(value + d + i));
         }
-        widen_transposed(keys, key_size, wide_keys + lead, TILE);
+        widen_transposed(keys, a->key_size, t->keys + lead, TILE);
     }
-    *ahead = next;
+    *upcoming = u;
 }
 
 INLINE void locate(const Plan *p, const Task *task, int64_t query, int64_t *row, int64_t *head) {
@@ -232,18 +132,39 @@ INLINE void locate(const Plan *p, const Task *task, int64_t query, int64_t *row,
     *head = (task->first_kv_head + query / p->group / task->rows) * p->group + query % p->group;
 }
 
-static void attend(const apollia_attention *a, const Plan *p, const Workspace *w, const Task *task, int64_t start,
-                   int64_t end, char *states) {
+INLINE int may_pair(const apollia_attention *a, const Plan *p) {
+    return a->may_round && a->key_size <= MOST_PAIRED && p->block_rows * p->group >= PAIRED_READERS;
+}
+
+/* Scales the queries, pairs them if a tile may want that, and returns the largest step. */
+OUTLINE float prepare_queries(const apollia_attention *a, const Plan *p, const Workspace *w, const Task *task, char *states) {
     const float scale = a->scale * LOG2_E;
+    float coarsest = 0;
     memset(states, 0, p->states);
     for (int64_t i = 0, row, head; i < p->span * task->rows * p->group; i++) {
         locate(p, task, i, &row, &head);
-        const float *query = (const float *)(a->q + row / a->rows * a->q_slice + row % a->rows * a->q_row + head * a->q_head);
-        for (int64_t d = 0; d < a->key_size; d += LANES) store(w->queries + i * a->key_size + d, load(query + d) * scale);
-        ((Running *)(states + i * p->running))->top = UNSEEN;
+        const float *given = (const float *)(a->q + row / a->rows * a->q_slice + row % a->rows * a->q_row + head * a->q_head);
+        float *query = w->queries + i * a->key_size;
+        Running *running = (Running *)(states + i * p->running);
+        for (int64_t d = 0; d < a->key_size; d += LANES) store(query + d, load(given + d) * scale);
+        running->top = UNSEEN;
+#if FAST_PAIRS
+        if (!may_pair(a, p)) continue;
+        running->query_step = pair_across(query, a->key_size, w->paired_queries + i * a->key_size / 2);
+        coarsest = MAX(running->query_step, coarsest);
+#endif
     }
-    for (ReadAhead ahead = {start + TILE, 0}; start < end; start += TILE) {
-        int width = (int)MIN(TILE, end - start);
+    return coarsest;
+}
+
+static void attend(const apollia_attention *a, const Plan *p, const Workspace *w, const Task *task, int64_t start,
+                   int64_t end, char *states) {
+    const float query_step = prepare_queries(a, p, w, task, states);
+    if (start >= end) return;
+    Upcoming upcoming = {a, a->k + task->first_kv_head * a->k_head, a->v + task->first_kv_head * a->v_head,
+                         w->list + start + TILE, w->list + end - 1, .span = p->span};
+    for (; start < end; start += TILE) {
+        const int width = (int)MIN(TILE, end - start);
         uint64_t seen_by[TILE], some = 0, all = width == TILE ? ~(uint64_t)0 : 0;
         uint32_t visible[BLOCK_ROWS];
         for (int c = 0; c < width; c++) {
@@ -257,26 +178,30 @@ static void attend(const apollia_attention *a, const Plan *p, const Workspace *w
             if (!visible[row])
                 for (int c = 0; c < width; c++) visible[row] |= (uint32_t)(seen_by[c] >> row & 1) << c;
         }
+        /* Prefetching is shared between widening and reading, roughly as their time is. */
+        const int readers = __builtin_popcountll(some) * p->group, every = readers > 8 ? 4 : 2;
+        upcoming.pace = CEIL_DIV(TILE - TILE / every, CEIL_DIV(readers, QUERIES) * (1 + (int)a->value_size / TILE));
         for (int64_t head = 0; head < p->span; head++) {
-            widen_tile(a, p, w, task, head, start, end, &ahead);
-            Reader readers[QUERIES];
-            int count = 0;
+            upcoming.owed = TILE;
+            widen_tile(a, &w->tile, task->first_kv_head + head, w->list + start, width, &upcoming, every);
+#if FAST_PAIRS
+            const int in_pairs = readers >= PAIRED_READERS && may_pair(a, p) && pair_tile(&w->tile, query_step);
+#else
+            const int in_pairs = 0 * query_step;
+#endif
+            const float *queries = in_pairs ? w->paired_queries : w->queries;
+            Reader *reader = w->readers;
             for (uint64_t rows = some; rows; rows &= rows - 1) {
-                int64_t row = __builtin_ctzll(rows), first = (head * task->rows + row) * p->group;
-                for (int64_t i = first; i < first + p->group; i++) {
-                    readers[count++] = (Reader){w->queries + i * a->key_size, (Running *)(states + i * p->running), visible[row]};
-                    if (count == QUERIES) {
-                        read_tile_with(count, readers, w, a->key_size, a->value_size);
-                        count = 0;
-                    }
-                }
+                const int64_t row = __builtin_ctzll(rows), first = (head * task->rows + row) * p->group;
+                for (int64_t i = first; i < first + p->group; i++)
+                    *reader++ = (Reader){queries + i * (a->key_size >> in_pairs), (Running *)(states + i * p->running), visible[row]};
             }
-            read_tile_with(count, readers, w, a->key_size, a->value_size);
+            (in_pairs ? read_pairs : read_floats)(readers, w->readers, &w->tile, &upcoming);
         }
     }
 }
 
-static void merge_parts(const apollia_attention *a, const Plan *p, const Task *task, const char *states) {
+OUTLINE void merge_parts(const apollia_attention *a, const Plan *p, const Task *task, const char *states) {
     for (int64_t i = 0, row, head; i < p->span * task->rows * p->group; i++) {
         const Running *parts[MAX_PARTS];
         locate(p, task, i, &row, &head);

@@ -14,9 +14,15 @@ typedef struct {
     float scales[8]; /* SUPERS have one */
 } ByteInputs;
 
+typedef struct {
+    int16_t values[SUPER / 2];
+    float scale;
+} PairInputs;
+
 INLINE size_t stretch_input_bytes(const Format *f) {
     _Static_assert(sizeof(ByteInputs) % 64 == 0, "inputs are whole cache lines");
     if (arithmetic(f) == FLOATS) return stretch_of(f) * sizeof(float);
+    if (arithmetic(f) == PAIRS) return sizeof(PairInputs);
     return arithmetic(f) == SHORTS ? stretch_of(f) * sizeof(int16_t) : sizeof(ByteInputs);
 }
 
@@ -71,16 +77,16 @@ OUTLINE void round_blocks(uint32_t zero, const float *input, int length, ByteInp
 #if NARROW_SUMS
 /* Bytes are cheapest to widen as the even ones and then the odd ones, so the inputs are put in that order: in each
  * four for unpacked weights, and in each block for a row whose levels are looked up. */
-INLINE void round_shorts(const Format *f, const float *input, int length, float factor, int for_panels, int16_t *out) {
+INLINE void round_shorts(const Format *f, const float *input, int length, float factor, int16_t *out) {
     const words in_fours = spread_group((four_words){0x05040100, 0x07060302, 0x0D0C0908, 0x0F0E0B0A});
     for (int i = 0; i < length; i += BLOCK) {
         words pair[2];
         UNROLLED for (int h = 0; h < 2; h++) {
             const float *half = input + i + 2 * LANES * h;
             pair[h] = to_shorts(rounded(load(half) * factor), rounded(load(half + LANES) * factor));
-            if (for_panels) pair[h] = shuffle_bytes(pair[h], in_fours);
+            if (f->in_panels) pair[h] = shuffle_bytes(pair[h], in_fours);
         }
-        if (!for_panels && f->levels) {
+        if (!f->in_panels && f->levels) {
             const words evens = to_shorts((ints)(pair[0] << 16) >> 16, (ints)(pair[1] << 16) >> 16);
             pair[1] = to_shorts((ints)pair[0] >> 16, (ints)pair[1] >> 16), pair[0] = evens;
         }
@@ -90,7 +96,7 @@ INLINE void round_shorts(const Format *f, const float *input, int length, float 
 #endif
 
 /* Writes each stretch `stride` bytes after the last. Returns the scale of the whole vector. */
-INLINE float round_input(const Format *f, const float *input, int64_t depth, int for_panels, char *out, size_t stride) {
+INLINE float round_input(const Format *f, const float *input, int64_t depth, char *out, size_t stride) {
     const Arithmetic kind = arithmetic(f);
     const float top = kind == SHORTS ? largest_magnitude(input, depth) : 0;
     for (int64_t d = 0; d < depth; d += stretch_of(f), out += stride) {
@@ -98,10 +104,12 @@ INLINE float round_input(const Format *f, const float *input, int64_t depth, int
         if (kind == FLOATS) memcpy(out, input + d, length * sizeof(float));
         else if (kind == BLOCKS) round_blocks(unpacked_zero(f), input + d, length, (ByteInputs *)out);
         else if (kind == SUPERS) round_super(f->sub_block, input + d, (ByteInputs *)out);
+#if FAST_PAIRS
+        else if (kind == PAIRS) ((PairInputs *)out)->scale = pair_across(input + d, length, out);
+#endif
 #if NARROW_SUMS
-        else round_shorts(f, input + d, length, factor_for(top, 32767), for_panels, (int16_t *)out);
+        else round_shorts(f, input + d, length, factor_for(top, 32767), (int16_t *)out);
 #endif
     }
-    (void)for_panels;
     return kind == SHORTS ? top / 32767 : 1;
 }

@@ -3,7 +3,7 @@
 #include "../kernels.h"
 #include "tiles.h"
 
-enum { GROUP_COLUMNS = 20 * COLUMN_TILE }; /* whose inputs stay in the L2 cache */
+enum { GROUP_COLUMNS = 168 }; /* whose inputs stay in the L2 cache */
 
 typedef struct {
     int32_t expert, count;

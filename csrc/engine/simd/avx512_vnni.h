@@ -23,6 +23,21 @@ INLINE integers gather_groups(const char *first, size_t stride) {
     return all;
 }
 
+/* Half the loads of two calls of `rows_to_lanes`. */
+#define HAS_WIDE_ROWS_TO_LANES
+INLINE void wide_rows_to_lanes(const char *first, size_t stride, words out[8]) {
+    integers r[8];
+    words t[8];
+    UNROLLED for (int i = 0; i < 8; i++)
+        r[i] = _mm512_inserti64x4(_mm512_castsi256_si512((__m256i)AT(halves, first + i * stride)),
+                                  (__m256i)AT(halves, first + (i + 8) * stride), 1);
+    transpose_words(r, t), transpose_words(r + 4, t + 4);
+    UNROLLED for (int i = 0; i < 8; i++) {
+        const integers order = (integers){0, 1, 8, 9, 4, 5, 12, 13} + i / 4 * 2;
+        out[i] = (words)_mm512_permutex2var_epi64((integers)t[i % 4], order, (integers)t[i % 4 + 4]);
+    }
+}
+
 INLINE void store_as_bytes(int8_t out[32], const ints values[2]) {
     UNROLLED for (int i = 0; i < 2; i++) AT(four_words, out + 16 * i) = (four_words)_mm512_cvtsepi32_epi8((integers)values[i]);
 }

@@ -1,6 +1,7 @@
 /* 128-bit vectors, which the compiler turns into NEON or SSE2. */
 #pragma once
 #define LANES 4
+#define FAST_PAIRS 0
 #define ATTENTION_VECTORS 4
 #define ATTENTION_QUERIES 3
 #ifndef IN_REGISTER

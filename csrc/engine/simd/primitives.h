@@ -1,7 +1,8 @@
 /* What an instruction set must provide. A target names its header in SIMD.
  *
  * That header also defines LANES; IN_REGISTER(x), which pins a vector to a register; and the register tiles:
- * ATTENTION_QUERIES by ATTENTION_VECTORS, and COLUMN_TILE by PANEL_VECTORS. */
+ * ATTENTION_QUERIES by ATTENTION_VECTORS, and COLUMN_TILE by PANEL_VECTORS. FAST_PAIRS says that
+ * `dot_pairs` multiplies faster than floats do. */
 #pragma once
 #ifndef SIMD
 #define SIMD "portable.h"
@@ -23,6 +24,11 @@ INLINE words spread_group(four_words group);
 INLINE void store_as_bytes(int8_t out[32], const ints values[32 / LANES]);
 /* out[i] holds, in lane r, bytes 4i to 4i+3 of the row at `first + r * stride`. */
 INLINE void rows_to_lanes(const char *first, size_t stride, words out[4]);
+#ifndef HAS_WIDE_ROWS_TO_LANES
+INLINE void wide_rows_to_lanes(const char *first, size_t stride, words out[8]) {
+    UNROLLED for (int i = 0; i < 2; i++) rows_to_lanes(first + 16 * i, stride, out + 4 * i);
+}
+#endif
 /* table[16 * (i / 16) + indices[i]] for each byte i, or 0 for an index of 128 */
 INLINE words shuffle_bytes(words table, words indices);
 /* Adds to each lane the products of its two pairs of signed 16-bit numbers. */

@@ -10,6 +10,7 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(n, step) (((n) + (step) - 1) / (step))
 #define ROUND_UP(n, step) (CEIL_DIV(n, step) * (step))
 #define LOG2_E 1.44269504f

@@ -3,6 +3,7 @@
 #include <immintrin.h>
 
 #define PANEL_VECTORS 2
+#define FAST_PAIRS 1
 #define BYTE_BIAS 128
 #ifndef IN_REGISTER
 #define IN_REGISTER(x) __asm__("" : "+v"(x))
@@ -26,13 +27,18 @@ INLINE float lane_max(floats x) {
 /* 16 bytes from each of LANES / 4 places. */
 INLINE integers gather_groups(const char *first, size_t stride);
 
-INLINE void rows_to_lanes(const char *first, size_t stride, words out[4]) {
-    integers r[4];
-    UNROLLED for (int i = 0; i < 4; i++) r[i] = gather_groups(first + i * stride, 4 * stride);
+/* Transposes 4 by 4 words, in each 16 bytes of the vectors. */
+INLINE void transpose_words(const integers r[4], words out[4]) {
     integers a = X86(unpacklo_epi32)(r[0], r[1]), b = X86(unpackhi_epi32)(r[0], r[1]);
     integers c = X86(unpacklo_epi32)(r[2], r[3]), d = X86(unpackhi_epi32)(r[2], r[3]);
     out[0] = (words)X86(unpacklo_epi64)(a, c), out[1] = (words)X86(unpackhi_epi64)(a, c);
     out[2] = (words)X86(unpacklo_epi64)(b, d), out[3] = (words)X86(unpackhi_epi64)(b, d);
+}
+
+INLINE void rows_to_lanes(const char *first, size_t stride, words out[4]) {
+    integers r[4];
+    UNROLLED for (int i = 0; i < 4; i++) r[i] = gather_groups(first + i * stride, 4 * stride);
+    transpose_words(r, out);
 }
 
 /* Transposes 8 by 8 halves, in each 16 bytes of the vectors. */
