@@ -19,7 +19,10 @@ QUANTISATIONS = (
 def quantize(source: Path, target: Path, quantisation: str, *, requantise: bool = False) -> None:
     with captured_errors() as errors:
         params = api.llama_model_quantize_default_params()
-        params.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{quantisation}")
+        params.ftype = getattr(
+            api, f"LLAMA_FTYPE_{'ALL' if quantisation == 'F32' else 'MOSTLY'}_{quantisation}"
+        )
+        params.pure = quantisation == "MXFP4_MOE"  # Otherwise only experts would get this format.
         params.allow_requantize = requantise
         params.max_buf_size = 256 << 20
         failed = api.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(params))

@@ -1,6 +1,7 @@
 """Bare forward passes with our kernels, against the best of llama-bench's settings.
 
-With no --format or --mixture it runs all of both. Other formats are made from --model, once.
+With no --format or --mixture it runs all of both, and --model itself at depth. Other formats are made from
+--model, once.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from apollia_core.bench.peers import llama_bench
 from apollia_core.bench.report.results import OURS, Metric, Report, Sample
 from apollia_core.bench.running.process import in_fresh_process
 from apollia_core.bench.running.systems import Setup
+from apollia_core.bench.workloads.divergence import divergences
 from apollia_core.bench.workloads.formats import MIXTURE, random_model, requantised
 from apollia_core.libllama import kernels
 from apollia_core.libllama.context import Context
@@ -46,12 +48,15 @@ class Work(NamedTuple):
 
 WORK = {
     "prompt": Work(512, 512),
-    "stream": Work(32, 1),
-    "eight": Work(64, 8),
-    "deep": Work(32, 1, depth=4096),
+    "stream": Work(64, 1),
+    "eight": Work(128, 8),
+    "deep": Work(64, 1, depth=4096),
 }
-AS_GIVEN = "given"
-FORMATS = ("Q4_K_M", "Q8_0", "Q4_0", "Q5_0", "IQ4_NL", "IQ4_XS", "Q3_K_M", "Q2_K", "F16", "BF16")
+AS_GIVEN, ERROR = "given", "error"
+FORMATS = (
+    *("Q4_K_M", "Q8_0", "Q6_K", "Q5_K_M", "Q5_0", "Q4_0", "IQ4_NL", "MXFP4", "IQ4_XS", "Q3_K_M", "Q2_K"),
+    *("F16", "BF16"),
+)
 MIXTURES = ("Q4_K", "MXFP4")
 
 OPTIONS = [
@@ -69,9 +74,10 @@ OPTIONS = [
     ),
     click.Option(
         ["--work", "works"],
-        type=click.Choice(list(WORK)),
+        type=click.Choice([*WORK, ERROR]),
         multiple=True,
-        help="A 512-token prompt, one stream, 8 tokens a pass, or one stream at depth 4,096. "
+        help="A 512-token prompt, one stream, 8 tokens a pass, one stream at depth 4,096, or the error "
+        "against F32 arithmetic. "
         "Repeat for several.  [default: prompt and stream, and eight for a mixture]",
     ),
     contest.LLAMA_SERVER,
@@ -79,6 +85,9 @@ OPTIONS = [
 
 RATE = Metric("rate", "tokens/s", "higher")
 SHARE = Metric("in our kernels", "%")
+DIVERGENCE = Metric("KL divergence", "millionths of a nat", "lower")
+
+_ERROR_TOKENS = 384
 
 
 def run(
@@ -88,12 +97,19 @@ def run(
     works: Sequence[str],
     llama_server: Path | None,
 ) -> None:
+    setup = Setup.of(report.settings)
     if not formats and not mixtures:
         formats, mixtures = ([AS_GIVEN], []) if report.settings.quick else (FORMATS, MIXTURES)
-    setup = Setup.of(report.settings)
+        if not works and not report.settings.quick:
+            compare(report, f"{AS_GIVEN}, deep", setup, WORK["deep"], llama_server)
     for name, path, usual in _models(setup.model, formats, mixtures):
         for work in works or usual:
-            compare(report, f"{name}, {work}", replace(setup, model=path), WORK[work], llama_server)
+            if work == ERROR:
+                errors = in_fresh_process(divergences, path, setup.threads, _ERROR_TOKENS)
+                for system, error in zip((OURS, "llama.cpp"), errors, strict=True):
+                    report.add(f"{name}, {work}", system, {DIVERGENCE: 1e6 * error})
+            else:
+                compare(report, f"{name}, {work}", replace(setup, model=path), WORK[work], llama_server)
 
 
 def _models(
@@ -106,7 +122,7 @@ def _models(
 
 
 def compare(report: Report, case: str, setup: Setup, work: Work, llama_server: Path | None) -> None:
-    settings = llama_bench.SWEEP
+    settings: Sequence[str] = llama_bench.DEEP_SWEEP if work.depth else llama_bench.SWEEP
 
     def ours() -> Sample:
         rate, share, target = in_fresh_process(measure, setup.model, setup.threads, work)
@@ -116,14 +132,13 @@ def compare(report: Report, case: str, setup: Setup, work: Work, llama_server: P
     def peer() -> Sample:
         """The first round tries all its settings, and later rounds repeat the best."""
         nonlocal settings
-        runs = llama_bench.results(report, llama_server, setup, f"{work.flags} {settings}")
-        best = max(runs, key=lambda run: run["avg_ts"])
-        settings = llama_bench.settings_of(best)
+        best = llama_bench.best_run(report, llama_server, setup, work.flags, settings)
+        settings = [llama_bench.settings_of(best)]
         return {RATE: best["avg_ts"]}
 
     report.interleave(case, {OURS: ours} | ({llama_bench.NAME: peer} if report.settings.peers else {}))
     if ratio := report.ratio(case, RATE, llama_bench.NAME):
-        report.note(f"{case}: {ratio:.2f}x {llama_bench.NAME} {settings}")
+        report.note(f"{case}: {ratio:.2f}x {llama_bench.NAME} {settings[0]}")
 
 
 def measure(path: Path, threads: int, work: Work) -> tuple[float, float, str]:

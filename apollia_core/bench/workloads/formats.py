@@ -36,7 +36,8 @@ MIXTURE = Shape(4, 2048, 768, 32, 4, 128, 12_800, experts=128, experts_used=8)
 
 def requantised(model: Path, quantisation: str) -> Path:
     entry = Entry("requantised", f"{model.stem}-{model.stat().st_size}")
-    return _cached(entry, quantisation, lambda draft: quantize(model, draft, quantisation, requantise=True))
+    file_type = quantisation.replace("MXFP4", "MXFP4_MOE")
+    return _cached(entry, quantisation, lambda draft: quantize(model, draft, file_type, requantise=True))
 
 
 def random_model(shape: Shape, kind: Type) -> Path:
