@@ -18,6 +18,13 @@ JsonSchema: TypeAlias = dict[str, Any]
 Message: TypeAlias = dict[str, Any]
 
 StopReason: TypeAlias = Literal["end_turn", "tool_use", "max_tokens", "stop_sequence", "refusal"]
+Effort: TypeAlias = Literal["low", "medium", "high"]
+
+
+class Default(float):
+    """A number that nobody chose, and that a local model's own setting replaces."""
+
+    __slots__ = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +40,7 @@ class ToolSpec:
 class Sampling:
     """How tokens are drawn. None leaves a setting to the backend."""
 
-    temperature: float | None = 0.7
+    temperature: float | None = Default(0.7)
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
@@ -56,6 +63,9 @@ class Request:
     max_tokens: int | None = None
     stop: Sequence[str] = ()
     thinking: bool | None = None
+    reasoning_effort: Effort | None = None
+    thinking_budget: int | None = None  # tokens
+    describe_schema: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,6 +168,7 @@ class Optimisations:
     forced_tokens: bool = True
     drafting: bool = True
     kernels: bool = True
+    grammars: bool = True  # Off, nothing is constrained or forced. Replies are still parsed and validated.
 
 
 @dataclass(slots=True)

@@ -3,9 +3,9 @@ import os
 import pytest
 
 from benchmarks import timing
-from tests.conftest import anyio_backend, chat_model, embedding_model
+from tests.conftest import anyio_backend, chat_model, embedding_model, tool_model
 
-__all__ = ["anyio_backend", "chat_model", "embedding_model"]
+__all__ = ["anyio_backend", "chat_model", "embedding_model", "tool_model"]
 
 # Both sides of a timed gate get one thread: idle threads spin, and that would count as CPU time.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"

@@ -244,7 +244,7 @@ def build_prompts(path, cases):
     from apollia_core.types import Request
 
     model = Model(path, vocab_only=True)
-    builder = PromptBuilder(model, Vocabulary(model), context_length=1024)
+    builder = PromptBuilder(model, Vocabulary(model), context_length=1024, profile="default")
     prompts = [builder.build(Request(case["messages"], tool_specs(case["tools"] or ()))) for case in cases]
     model.close()
     return prompts

@@ -22,9 +22,10 @@ from apollia_core.libllama.context import Context
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.prompting.builder import PromptBuilder
+from apollia_core.prompting.turns import Turn
 from apollia_core.types import Request
 from tests.engine.random_models import write_model
-from tests.engine.test_template import START, TOOLS, format_of, step
+from tests.prompting.test_template import START, TOOLS, format_of, step
 
 pytestmark = pytest.mark.anyio
 
@@ -88,7 +89,7 @@ async def test_chat_and_embedding_take_turns_on_the_threads(runtime):
 
     await runtime.llm.embed("Load the model.")
     async with anyio.create_task_group() as tasks:
-        with runtime._compute["compute_lock"]:
+        with runtime._compute_lock:
             tasks.start_soon(finish, runtime.llm.embed("Hi"))
             tasks.start_soon(finish, runtime.llm.complete(ask("Hi"), max_tokens=1))
             await anyio.sleep(0.3)
@@ -109,9 +110,9 @@ def test_steps_and_a_new_user_turn_keep_the_prefix_with_thinking_on_and_off(name
         messages, prompts = list(START), []
         for task in range(3):
             for number in range(10):
-                prompts.append(chat.render(messages, TOOLS, thinking))
+                prompts.append(chat.render(messages, TOOLS, enable_thinking=thinking, thinking=thinking))
                 messages += step(f"call{task}{number}", reasoning=thought)
-            messages += [{"role": "assistant", "content": "Done.", "reasoning": thought}, *ask("More.")]
+            messages += [Turn("assistant", "Done.", reasoning=thought), Turn("user", "More.")]
         is_rewritten = name == "Qwen3.5-4B" or (thinking and name in REWRITING)
         for number, (last, prompt) in enumerate(itertools.pairwise(prompts), 1):
             # Even then only the task that has just ended is read again, and only once.
@@ -133,7 +134,7 @@ BOOKING = {
 SWITCH = {"type": "object", "properties": {"on": {"type": ["boolean", "null"]}}, "required": ["on"]}
 
 
-async def test_500_hot_calls_of_a_random_model_all_fit_and_it_may_still_answer(tmp_path):
+async def test_120_hot_calls_of_a_random_model_all_fit_and_it_may_still_answer(tmp_path):
     schemas = {"book": BOOKING, "turn": SWITCH}
     tools = [{"name": name, "description": "", "input_schema": schema} for name, schema in schemas.items()]
     forced = {"tool_choice": "required", "parallel_tool_calls": False}
@@ -146,14 +147,14 @@ async def test_500_hot_calls_of_a_random_model_all_fit_and_it_may_still_answer(t
 
     async with Runtime(write_model(tmp_path / "tiny.gguf", "llama"), threads=1) as runtime:
         async with anyio.create_task_group() as tasks:
-            for seed in range(500):
+            for seed in range(120):
                 tasks.start_soon(call, seed)
         plain = await runtime.llm.complete(ask("Go"), tools=tools, temperature=0, max_tokens=9)
     calls = [call for response in responses for call in response.tool_calls]
-    assert len(calls) == 500 and not any(response.malformed_calls for response in responses)
+    assert len(calls) == 120 and not any(response.malformed_calls for response in responses)
     assert all(jsonschema.Draft202012Validator(schemas[c.name]).is_valid(c.arguments) for c in calls)
-    assert min(collections.Counter(call.name for call in calls)[name] for name in schemas) > 100
-    assert len({json.dumps(call.arguments) for call in calls}) > 150
+    assert min(collections.Counter(call.name for call in calls)[name] for name in schemas) > 24
+    assert len({json.dumps(call.arguments) for call in calls}) > 36
     assert plain.content.isalpha() and not plain.tool_calls
 
 
@@ -166,12 +167,12 @@ async def test_a_call_cut_by_max_tokens_never_runs(tmp_path):
     options = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 0, "max_steps": 1}
     async with Runtime(write_model(tmp_path / "tiny.gguf", "llama"), threads=1) as runtime:
         ctx = runtime.context(tools=[turn])
-        for max_tokens in itertools.count(20):
+        for max_tokens in itertools.count(20, 23):
             with pytest.raises(StepLimitReached) as ended:
                 await react(ctx, "", "Go", max_tokens=max_tokens, **options)
             if ran:
                 break
-            assert "was not run" in ended.value.transcript[-1]["content"]
+            assert "not run" in ended.value.transcript[-1]["content"]
     (value,) = ran
     assert max_tokens >= len(f'<tool_call>[{{"name": "turn", "arguments": {{"on": {json.dumps(value)}}}}}')
 

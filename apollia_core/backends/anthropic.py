@@ -15,7 +15,16 @@ from apollia_core.backends.failures import from_event
 from apollia_core.backends.options import RemoteOptions, checked
 from apollia_core.backends.pricing import Tokens
 from apollia_core.backends.remote import Remote, raw
-from apollia_core.backends.wire import Json, chosen_tool, digest, function, present, subschemas, wire_name
+from apollia_core.backends.wire import (
+    Json,
+    chosen_tool,
+    digest,
+    function,
+    present,
+    refuse,
+    subschemas,
+    wire_name,
+)
 from apollia_core.types import JsonSchema, Message, Request, StopReason
 
 if TYPE_CHECKING:
@@ -33,6 +42,7 @@ _STOP_REASONS: dict[str, StopReason] = {
 }
 _CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
 _MIN_THINKING_TOKENS = 1024
+_BUDGET_SHARES = {"low": 16, "medium": 4, "high": 2}  # one part in so many of max_tokens
 
 
 class AnthropicOptions(RemoteOptions, total=False):
@@ -76,8 +86,9 @@ class Anthropic(Remote):
             tools=tools,
             tool_choice=tool_choice,
             stop_sequences=list(request.stop),
-            thinking=self._thinking(max_tokens) if request.thinking and not forced else None,
-            output_config=None if request.schema is None else _output_config(request.schema),
+            thinking=self._thinking(request, max_tokens, forced),
+            output_config=({} if request.schema is None else _output_config(request.schema))
+            | present(effort=request.reasoning_effort if self._version >= (4, 6) else None),
         )
         messages: Any = turns
         call = _sdk(client, self.base_url, key, self._at_provider).messages.with_streaming_response.create(
@@ -119,12 +130,18 @@ class Anthropic(Remote):
             choice = {"type": "tool", "name": name} if name else {"type": "any"}
         return choice if request.parallel_tool_calls else choice | {"disable_parallel_tool_use": True}
 
-    def _thinking(self, max_tokens: int) -> Json | None:
-        if self._version >= (4, 6):
+    def _thinking(self, request: Request, max_tokens: int, call_is_forced: bool) -> Json | None:
+        budget = request.thinking_budget
+        if call_is_forced:
+            refuse("thinking_budget", budget, "Claude does not think before a forced call")
+        elif budget is not None:
+            return {"type": "enabled", "budget_tokens": budget}
+        elif request.thinking and self._version >= (4, 6):
             return {"type": "adaptive", "display": "summarized"}
-        if max_tokens <= _MIN_THINKING_TOKENS:
-            return None
-        return {"type": "enabled", "budget_tokens": max(_MIN_THINKING_TOKENS, max_tokens // 2)}
+        elif request.thinking and max_tokens > _MIN_THINKING_TOKENS:
+            share = max_tokens // _BUDGET_SHARES[request.reasoning_effort or "high"]
+            return {"type": "enabled", "budget_tokens": max(_MIN_THINKING_TOKENS, share)}
+        return None
 
     def _longest_reply(self) -> int:
         return 64_000 if self._version >= (4, 5) else 32_000 if self._version >= (3, 7) else 8192

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from apollia_core.backends.pricing import Tokens
 from apollia_core.backends.wire import Json, wire_name
 from apollia_core.errors import BackendError
-from apollia_core.schemas.validation import MAX_ARGUMENT_DEPTH, check_nesting
+from apollia_core.schemas.limits import MAX_ARGUMENT_DEPTH, check_nesting
 from apollia_core.types import (
     MalformedCall,
     ReasoningDelta,

@@ -20,10 +20,13 @@ from apollia_core.backends.wire import (
     function,
     nested,
     present,
+    refuse,
     result_text,
     wire_name,
+    with_schema_described,
 )
 from apollia_core.errors import BackendError
+from apollia_core.schemas.reading import with_plain_types
 from apollia_core.types import JsonSchema, Message, Request
 
 if TYPE_CHECKING:
@@ -56,6 +59,7 @@ class Ollama(Remote):
     def _send(
         self, client: AsyncClient, key: str | None, request: Request
     ) -> tuple[AbstractAsyncContextManager[Response], Decoder]:
+        refuse("thinking_budget", request.thinking_budget, "Ollama takes only reasoning_effort")
         name = chosen_tool(request)
         offered = () if request.tool_choice == "none" else map(function, request.tools)
         tools = [tool for tool in offered if name in (None, tool["name"])]
@@ -73,10 +77,13 @@ class Ollama(Remote):
         )
         body = present(
             model=self.model,
-            messages=[_message(message) for message in request.messages],
-            tools=[{"type": "function", "function": tool} for tool in tools],
+            messages=[_message(message) for message in with_schema_described(request)],
+            tools=[  # Ollama drops what it does not know of a schema, and with it the type of a union.
+                {"type": "function", "function": tool | {"parameters": with_plain_types(tool["parameters"])}}
+                for tool in tools
+            ],
             format="json" if output == {} else output,
-            think=request.thinking,
+            think=request.reasoning_effort or request.thinking,
             stream=True,
             truncate=False,
             shift=False,

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 from urllib.parse import urlsplit
 
@@ -14,7 +15,7 @@ from apollia_core.backends import openai_chat, openai_responses
 from apollia_core.backends.decoder import Decoder
 from apollia_core.backends.options import RemoteOptions, checked
 from apollia_core.backends.remote import Remote, raw
-from apollia_core.backends.wire import Json, present, subschemas
+from apollia_core.backends.wire import Json, present, refuse, subschemas, with_schema_described
 from apollia_core.types import JsonSchema, Request
 
 if TYPE_CHECKING:
@@ -61,6 +62,10 @@ class OpenAI(Remote):
         self, client: AsyncClient, key: str | None, request: Request
     ) -> tuple[AbstractAsyncContextManager[Response], Decoder]:
         sdk = _sdk(client, self.base_url, key, self._at_provider)
+        if self._own_model or self.api == "responses":
+            refuse("thinking_budget", request.thinking_budget, "this API takes only reasoning_effort")
+        if not self._own_model:
+            request = replace(request, messages=with_schema_described(request))
         sampling = request.sampling
         body: Json = {"model": self.model, "stream": True}
         if not self._reasons:

@@ -29,6 +29,7 @@ def body(request: Request, own_state: Callable[[Message], Json], *, reasons: boo
         "messages": [_message(m) | own_state(m).get("reasoning", {}) for m in request.messages],
         "stream_options": {"include_usage": True},
     }
+    result |= present(reasoning_effort=request.reasoning_effort)
     if reasons:
         result |= present(max_completion_tokens=request.max_tokens)
     else:
@@ -57,6 +58,8 @@ def extensions(request: Request) -> Json:
         min_p=sampling.min_p,
         repeat_penalty=sampling.repeat_penalty,  # llama-server's name
         repetition_penalty=sampling.repeat_penalty,  # vLLM's
+        thinking_budget_tokens=request.thinking_budget,
+        thinking_token_budget=request.thinking_budget,
         chat_template_kwargs=present(enable_thinking=request.thinking),
     )
 

@@ -31,10 +31,10 @@ def body(request: Request, own_state: Callable[[Message], Json], *, reasons: boo
         result["max_output_tokens"] = max(request.max_tokens, _MIN_OUTPUT_TOKENS)
     if reasons:
         result["include"] = ["reasoning.encrypted_content"]
-        if request.thinking is not None:  # "low" is the least that every reasoning model accepts.
-            result["reasoning"] = (
-                {"effort": "medium", "summary": "auto"} if request.thinking else {"effort": "low"}
-            )
+    if request.reasoning_effort or (reasons and request.thinking):
+        result["reasoning"] = {"effort": request.reasoning_effort or "medium", "summary": "auto"}
+    elif reasons and request.thinking is False:  # The least that every reasoning model accepts.
+        result["reasoning"] = {"effort": "low"}
     if request.tools:
         name = chosen_tool(request)
         result["tools"] = [{"type": "function", "strict": False, **function(t)} for t in request.tools]

@@ -22,7 +22,7 @@ from apollia_core.backends.pool import ClientPool
 from apollia_core.backends.pricing import ListedPrice, Price, Tokens, priced
 from apollia_core.backends.wire import Json, digest
 from apollia_core.errors import ApolliaError, BackendError, BackendNotConfigured, ContextOverflow
-from apollia_core.schemas.validation import MAX_PROMPT_CHARACTERS
+from apollia_core.schemas.limits import MAX_PROMPT_CHARACTERS
 from apollia_core.types import Finished, Message, ReplyEvent, Request, Usage
 
 if TYPE_CHECKING:

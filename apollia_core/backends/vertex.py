@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 _NO_SIGNATURE = "skip_thought_signature_validator"  # Google's placeholder for another model's call
+_BUDGETS = {"low": 1024, "medium": 8192, "high": 24576}  # as in Google's own OpenAI layer
 _BROKEN_CALL = ("MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL", "TOO_MANY_TOOL_CALLS")
 _FAILED = ("OTHER", "MALFORMED_RESPONSE", "MISSING_THOUGHT_SIGNATURE")
 # Every other reason is one of the content filters.
@@ -168,6 +169,14 @@ class Vertex(Remote):
             config |= present(
                 presencePenalty=sampling.presence_penalty, frequencyPenalty=sampling.frequency_penalty
             )
+        if request.thinking_budget is not None:
+            config["thinkingConfig"] = {"includeThoughts": True, "thinkingBudget": request.thinking_budget}
+        elif (effort := request.reasoning_effort) and self._version >= (3, 0):
+            config["thinkingConfig"] = {"includeThoughts": True, "thinkingLevel": effort.upper()}
+        elif effort:
+            config["thinkingConfig"] = {"includeThoughts": True, "thinkingBudget": _BUDGETS[effort]}
+        elif self._version < (2, 5):
+            pass
         elif request.thinking:
             config["thinkingConfig"] = {"includeThoughts": True}
         elif request.thinking is False and self._version >= (3, 0):

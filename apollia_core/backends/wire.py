@@ -5,10 +5,12 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
-from apollia_core.types import JsonSchema, Request, ToolSpec
+from apollia_core.prompting.profiles import Profile
+from apollia_core.prompting.schema_prompt import described
+from apollia_core.types import JsonSchema, Message, Request, ToolSpec
 
 Json: TypeAlias = dict[str, Any]
 
@@ -29,6 +31,23 @@ def digest(*values: object) -> str:
 def present(**fields: object) -> Json:
     """The fields that have a value. Providers tell an absent field from a null or empty one."""
     return {name: value for name, value in fields.items() if value not in (None, [], {}, "")}
+
+
+def refuse(setting: str, value: object, reason: str) -> None:
+    """What the caller chose is sent or refused, never dropped."""
+    if value is not None:
+        raise ValueError(f"{setting} cannot be sent: {reason}")
+
+
+def with_schema_described(request: Request) -> Sequence[Message]:
+    """The messages for a server that holds a reply to a schema, but does not show it to the model."""
+    messages = request.messages
+    if request.schema is None or not request.describe_schema:
+        return messages
+    text = described(request.schema, Profile())
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
 
 
 def function(tool: ToolSpec, schema_key: str = "parameters") -> Json:

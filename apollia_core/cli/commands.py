@@ -28,7 +28,7 @@ _AGENT_OPTIONS = [
     click.option("--agent", type=_FILE, help="A Python file with an @agent class, which then answers."),
     click.option("--config", type=_FILE, help="A TOML file of models and backends."),
     click.option("--backend", help="The backend to use, among those of --config."),
-    click.option("--temperature", type=click.FloatRange(min=0), default=0.3, show_default=True),
+    click.option("--temperature", type=click.FloatRange(min=0), help="[default: the model's, else 0.3]"),
     click.option("--seed", type=int),
     click.option("--max-tokens", type=_COUNT, help="The most tokens in one reply."),
     click.option("--max-steps", type=_COUNT, default=15, show_default=True),
@@ -66,7 +66,7 @@ def run(prompt: str | None, **options: Any) -> None:
 
     The answer goes to standard output, and tool calls to standard error.
     """
-    from apollia_core.schemas.validation import MAX_PROMPT_CHARACTERS
+    from apollia_core.schemas.limits import MAX_PROMPT_CHARACTERS
 
     if prompt is None and not sys.stdin.isatty():
         prompt = click.open_file("-", encoding="utf-8-sig").read(MAX_PROMPT_CHARACTERS + 1)

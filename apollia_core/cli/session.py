@@ -17,6 +17,7 @@ from apollia_core.cli.display import Display, describe
 from apollia_core.cli.user_code import load_agent, load_tools
 from apollia_core.errors import IncompleteOutput
 from apollia_core.harness import AgentSession, Conversation, McpServer, react
+from apollia_core.harness.loop.react import DEFAULT_TEMPERATURE
 from apollia_core.harness.toolbox import ToolSource
 from apollia_core.models import DEFAULT_CHAT_MODEL, resolve
 from apollia_core.runtime import Runtime
@@ -35,7 +36,7 @@ class Settings:
     agent: Path | None
     config: Path | None
     backend: str | None
-    temperature: float
+    temperature: float | None
     seed: int | None
     max_tokens: int | None
     max_steps: int
@@ -153,7 +154,7 @@ class Session:
             history=self._history,
             approve=self._approve,
             max_steps=settings.max_steps,
-            temperature=settings.temperature,
+            temperature=DEFAULT_TEMPERATURE if settings.temperature is None else settings.temperature,
             seed=settings.seed,
             max_tokens=settings.max_tokens,
         )

@@ -1,4 +1,4 @@
-"""Guesses a reply's next tokens from its own context and from recent replies.
+"""Guesses a reply's next tokens from its grammar, its own context and recent replies.
 
 A guess only adds rows to a batch. The sampler runs as it would without it, and a row is used only if
 the sampler drew the guessed token, so the distribution is unchanged.
@@ -7,16 +7,18 @@ the sampler drew the guessed token, so the distribution is unchanged.
 from __future__ import annotations
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from apollia_core.engine.matching import longest_echo
 
 LONGEST_MATCH = 8
-LONGEST_DRAFT = 12
+LONGEST_DRAFT = 16
 REMEMBERED_TOKENS = 16_384
 LARGE_PASS = 32  # rows; from here on, reading the weights is a small part of a pass
 
 _SEPARATOR = -1
+_USUAL, _USUAL_PRIOR = 0, 0.95  # the kind of a grammar's guesses; an echo's is the length of its match
 _MEMORY = 0.98  # of each outcome, per later one of its kind
 _OWN_EVIDENCE = 4  # outcomes after which a request's record counts as much as everyone's
 
@@ -77,7 +79,8 @@ class Drafter:
     A wrong draft then takes the whole share back, which should be one token of a lone reply.
     """
 
-    def __init__(self, lone_only: bool = False) -> None:
+    def __init__(self, lone_only: bool = False, *, echoes: bool = True) -> None:
+        self.echoes = echoes
         self.lone_only = lone_only
         self._replies = array("i")
         self._record = Record()
@@ -87,28 +90,45 @@ class Drafter:
         self._replies.append(_SEPARATOR)
         del self._replies[:-REMEMBERED_TOKENS]
 
-    def draft(self, tokens: array[int], guesses: Guesses, least_chance: float, limit: int) -> list[int]:
+    def draft(
+        self,
+        tokens: array[int],
+        guesses: Guesses,
+        least_chance: float,
+        limit: int,
+        likely: Callable[[list[int]], list[int]] | None = None,
+    ) -> list[int]:
         """Up to `limit` tokens that, all together, follow `tokens` with at least `least_chance`."""
         self._score(tokens, guesses)
         text = tokens[-LONGEST_MATCH:]
         draft: list[int] = []
+        usual: list[int] = []
         chance = 1.0
         while len(draft) < min(limit, LONGEST_DRAFT):
-            length, token = longest_echo(text, tokens, LONGEST_MATCH)
-            other_length, other_token = longest_echo(text, self._replies, LONGEST_MATCH)
-            kind = length
-            if other_length > length and other_token != _SEPARATOR:
-                length, token, kind = other_length, other_token, -other_length
-            if not length:
-                break
+            if usual := usual or (likely(draft) if likely else []):
+                token, kind, prior = usual.pop(0), _USUAL, _USUAL_PRIOR
+            else:
+                token, kind = self._echo(text, tokens)
+                if not kind:
+                    break
+                prior = abs(kind) / (abs(kind) + 3)
             # A guess too weak to send is still scored, for free, so drafting resumes when it would pay.
             guesses.open.append((token, kind))
-            chance *= guesses.record.chance(kind, self._record.chance(kind, length / (length + 3)))
+            chance *= guesses.record.chance(kind, self._record.chance(kind, prior))
             if chance < least_chance:
                 break
             draft.append(token)
             text.append(token)
         return draft
+
+    def _echo(self, text: array[int], tokens: array[int]) -> tuple[int, int]:
+        """What followed `text` before, and the length of the match: negative if in another reply."""
+        if not self.echoes:
+            return 0, 0
+        length, token = longest_echo(text, tokens, LONGEST_MATCH)
+        other_length, other_token = longest_echo(text, self._replies, LONGEST_MATCH)
+        is_better = other_length > length and other_token != _SEPARATOR
+        return (other_token, -other_length) if is_better else (token, length)
 
     def _score(self, tokens: array[int], guesses: Guesses) -> None:
         for (token, kind), actual in zip(guesses.open, tokens[guesses.position :], strict=False):

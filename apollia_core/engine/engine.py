@@ -24,7 +24,7 @@ logger = logging.getLogger("apollia_core.engine")
 class Engine:
     """Callers post commands, which the thread runs between passes. With no work it sleeps on the queue."""
 
-    def __init__(self, context: Context, cache: KvCache, drafter: Drafter | None) -> None:
+    def __init__(self, context: Context, cache: KvCache, drafter: Drafter) -> None:
         self._stats = Stats(cache_tokens=context.capacity, threads=context.threads, kernels=context.kernels)
         self._kernel_shares = context.kernel_shares
         self._scheduler = Scheduler(context, cache, drafter, self._stats, self._resume)

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from apollia_core.engine.drafting import Guesses
 from apollia_core.engine.reading import Reader
 from apollia_core.engine.sampler import Sampler
-from apollia_core.grammar.compiler import Constraint
+from apollia_core.engine.thinking import ThinkingBudget
+from apollia_core.grammar.constraint import Constraint
+from apollia_core.grammar.dates import DateRepair
 from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.streaming import TokenStream
 from apollia_core.types import Finished, StopReason, Usage
@@ -25,6 +27,7 @@ class Job:
     constraint: Constraint | None
     stream: TokenStream
     reader: Reader | None = None  # watches for stop strings
+    thinking: ThinkingBudget | None = None
     forces_tokens: bool = True
     anchors: tuple[int, ...] = ()  # lengths of the prompt that later requests are likely to start with
     prompt_length: int = field(init=False)
@@ -33,10 +36,17 @@ class Job:
     stop_reason: StopReason | None = None
     outcome: Finished | None = None
     guesses: Guesses = field(default_factory=Guesses)
+    _dates: DateRepair | None = field(init=False)
     _written: int = field(init=False)
 
     def __post_init__(self) -> None:
         self._written = self.prompt_length = len(self.tokens)
+        self._dates = DateRepair(self.constraint, self.vocabulary) if self.constraint else None
+
+    @property
+    def needs_rewrite(self) -> bool:
+        """If so, it must leave the cache for `rewrite` before it samples again."""
+        return bool(self._dates and self._dates.is_due and not self.stop_reason)
 
     @property
     def reply_length(self) -> int:
@@ -45,44 +55,69 @@ class Job:
     def sample(self, logits: int) -> None:
         """Add one token drawn from `logits`, and any that it forces."""
         self.sampler.penalise(logits)
+        for token in self.vocabulary.suppressed:
+            self.sampler.ban(logits, token)
         token = self.sampler.draw(logits)
         # One check is far cheaper than a mask, and a redraw leaves the allowed tokens' odds as they were.
-        if self.constraint and not self.constraint.allows(token):
-            token = self.sampler.draw(logits, self.constraint.mask())
+        if self.constraint and self._dates and (self._dates.is_free or not self.constraint.allows(token)):
+            if self._dates.takes(token):
+                self.tokens.append(token)
+                self.stop_reason = "max_tokens" if len(self.tokens) >= self.length_limit else None
+                return
+            token = self.sampler.draw(logits, self.constraint.repairs())
         self.sampler.record(token)
         self._append(token)
         self.force()
 
     def force(self) -> None:
+        """Add the tokens that need no sampling."""
+        budget = self.thinking
+        if budget and self.reply_length >= budget.tokens and not self.stop_reason:
+            closing = budget.closing(self._text(self.prompt_length))
+            self.thinking = budget if closing is None else None
+            self._extend(closing or [])
         if self.constraint and self.forces_tokens and not self.stop_reason:
-            for token in self.constraint.forced():
-                self.forced_tokens += 1
-                self._append(token)
-                if self.stop_reason:
-                    break
+            self._extend(self.constraint.forced())
+
+    def rewrite(self) -> None:
+        assert self._dates
+        del self.tokens[-self._dates.held :]
+        self.guesses.open.clear()
+        self._extend(self._dates.replacement())
+        self._dates.spend()
+
+    def _extend(self, tokens: list[int]) -> None:
+        for token in tokens:
+            self.forced_tokens += 1
+            self._append(token)
+            if self.stop_reason:
+                break
 
     def _append(self, token: int) -> None:
         self.tokens.append(token)
         if token in self.vocabulary.end_tokens:
             self.stop_reason = "end_turn"
             return
-        if self.constraint:
+        if self.constraint and self._dates:
             self.constraint.advance(token)
-        if self.reader:
-            self.reader.feed(self.vocabulary.pieces[token])
-        if self.reader and self.reader.is_stopped:
-            self.stop_reason = "stop_sequence"
-        elif self.constraint and self.constraint.finished:
+            self._dates.follow(token)
+        if self.constraint and self.constraint.finished:
             self.stop_reason = "end_turn"
         elif len(self.tokens) >= self.length_limit:
             self.stop_reason = "max_tokens"
 
     def flush(self) -> None:
         """Hand the new text to the consumer, in one piece so that it wakes once."""
-        pieces, ends = self.vocabulary.pieces, self.vocabulary.end_tokens
-        text = b"".join([pieces[token] for token in self.tokens[self._written :] if token not in ends])
-        self._written = len(self.tokens)
+        end = len(self.tokens) - (self._dates.held if self._dates and not self.stop_reason else 0)
+        text, self._written = self._text(self._written, end), end
         self.stream.write_nowait(text)
+        if self.reader:
+            self.reader.feed(text)
+            self.stop_reason = "stop_sequence" if self.reader.is_stopped else self.stop_reason
+
+    def _text(self, start: int, end: int | None = None) -> bytes:
+        pieces, ends = self.vocabulary.pieces, self.vocabulary.end_tokens
+        return b"".join([pieces[token] for token in self.tokens[start:end] if token not in ends])
 
     def end(self, error: BaseException | None) -> None:
         if self.stop_reason and not self.outcome:

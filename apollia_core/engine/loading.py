@@ -14,8 +14,10 @@ from apollia_core.engine.engine import Engine
 from apollia_core.engine.job import Job
 from apollia_core.engine.reading import Reader
 from apollia_core.engine.sampler import Sampler, Workspace
+from apollia_core.engine.sampling import SamplingDefaults
 from apollia_core.engine.settings import Settings
 from apollia_core.engine.sizes import context_length, fit_to_gpus, wanted_sizes
+from apollia_core.engine.thinking import ThinkingBudget
 from apollia_core.grammar.compiler import Grammars
 from apollia_core.grammar.worker import Worker
 from apollia_core.libllama import kernels
@@ -53,10 +55,11 @@ class LoadedModel:
             self._grammars = Grammars(self._vocabulary)
             self._compiler = stack.enter_context(closing(Worker("apollia-grammar")))
             self._workspace = Workspace(self._vocabulary.size)
+            self._sampling = SamplingDefaults(model)
             cache = open_cache(context, switches.prefix_sharing, settings.get("prefix_cache_dir"))
             stack.callback(cache.close)
             self._wants_anchors = cache.wants_anchors
-            self.engine = Engine(context, cache, Drafter(model.is_recurrent) if switches.drafting else None)
+            self.engine = Engine(context, cache, Drafter(model.is_recurrent, echoes=switches.drafting))
             stack.callback(self.engine.close)
             self.close = stack.pop_all().close
 
@@ -64,15 +67,18 @@ class LoadedModel:
         """Render, tokenise and compile the grammar, off the engine's thread."""
         prompt = self._prompts.build(request)
         limit = self.context_length
-        constrain = partial(self._grammars.constraint, request, prompt)
+        constraint = None
+        if self._switches.grammars and (request.tools or request.schema is not None):
+            constraint = self._compiler.call(partial(self._grammars.constraint, request, prompt))
         job = Job(
             array("i", prompt.tokens),
             min(limit, len(prompt.tokens) + (request.max_tokens or limit)),
             self._vocabulary,
-            Sampler(self._workspace, request.sampling),
-            self._compiler.call(constrain) if request.tools or request.schema else constrain(),
+            Sampler(self._workspace, self._sampling.applied(request.sampling)),
+            constraint,
             TokenStream(capacity=UNREAD_BYTES),
             Reader(request, prompt) if request.stop else None,
+            None if prompt.thinking_budget is None else ThinkingBudget(prompt),
             self._switches.forced_tokens,
             self._prompts.anchors(request, prompt) if self._wants_anchors else (),
         )

@@ -45,7 +45,7 @@ class Scheduler:
         self,
         context: Context,
         cache: KvCache,
-        drafter: Drafter | None,
+        drafter: Drafter,
         stats: Stats,
         on_drained: Callable[[Job], None],
     ) -> None:
@@ -60,7 +60,7 @@ class Scheduler:
         self._running: dict[Job, Sequence] = {}  # oldest first
         self._parked: set[Job] = set()
         stats.prefix_reuse, stats.max_running = cache.sharing, self._max_running
-        if drafter:
+        if drafter.echoes:
             stats.drafting = "lone requests" if drafter.lone_only else "on"
 
     @property
@@ -153,7 +153,7 @@ class Scheduler:
         return max(promises, default=0)
 
     def _plan(self) -> list[Share]:
-        """Streams come first, then prompts in order of arrival, then guesses."""
+        """Streams and their drafts come first, then prompts in order of arrival."""
         room = self._context.batch_size
         shares: list[Share] = []
 
@@ -172,26 +172,32 @@ class Scheduler:
             is_stream = sequence.length >= max(job.prompt_length, len(job.tokens) - LARGE_PASS)
             (streams if is_stream else prompts).append(job)
         room -= take(streams, room)
+        is_lone = len(self._running) == len(shares) == 1 and shares[0].count == 1
+        if not self._drafter.lone_only or (is_lone and shares[0].job.reply_length > 0):
+            room -= self._add_drafts(shares, 0, room // 2 if prompts else room)
+        drafted = len(shares)
         if streams and self._cost.per_row:
             room -= take(prompts, min(room, max(LARGE_PASS, int(STALL_SECONDS / self._cost.per_row))))
         else:
             room -= take(prompts, room)
+        if not self._drafter.lone_only:
+            self._add_drafts(shares, drafted, room)
         shares.sort(key=lambda share: self._running[share.job].id)  # llama.cpp batches some models only so.
-        is_lone = len(shares) == 1 and shares[0].count == 1 and shares[0].job.reply_length > 0
-        if self._drafter and (is_lone or not self._drafter.lone_only):
-            self._add_drafts(self._drafter, [share for share in shares if share.samples], room)
         return shares
 
-    def _add_drafts(self, drafter: Drafter, shares: list[Share], room: int) -> None:
-        room = min(room, self._context.max_outputs - len(shares))
-        rows_at_risk = 2 if drafter.lone_only else 1
-        for share in shares:
+    def _add_drafts(self, shares: list[Share], first: int, room: int) -> int:
+        """Draft for the shares from `first` on, and return the rows that this takes."""
+        outputs = len(self._running) + sum(len(share.draft) for share in shares)
+        left = room = min(room, self._context.max_outputs - outputs)
+        least_chance = self._cost.break_even(len(shares) or 1, 2 if self._drafter.lone_only else 1)
+        for share in filter(lambda share: share.samples, shares[first:]):
             job = share.job
-            least_chance = self._cost.break_even(len(shares), rows_at_risk)
-            limit = min(room, job.length_limit - len(job.tokens) - 1)
-            draft = drafter.draft(job.tokens, job.guesses, least_chance, limit)
-            share.draft = draft[: job.constraint.allowed_prefix(draft)] if draft and job.constraint else draft
-            room -= len(share.draft)
+            limit = min(left, job.length_limit - len(job.tokens) - 1)
+            likely = job.constraint.likely if job.constraint and job.forces_tokens else None
+            draft = self._drafter.draft(job.tokens, job.guesses, least_chance, limit, likely)
+            share.draft = draft[: job.constraint.open_prefix(draft)] if draft and job.constraint else draft
+            left -= len(share.draft)
+        return room - left
 
     def _evaluate(self, shares: list[Share]) -> None:
         batch, stats = self._context.batch, self._stats
@@ -233,7 +239,7 @@ class Scheduler:
         job, draft = share.job, share.draft
         start, generated, forced = len(job.tokens), job.reply_length, job.forced_tokens
         accepted = 0
-        while start + accepted == len(job.tokens) and not job.stop_reason:
+        while start + accepted == len(job.tokens) and not (job.stop_reason or job.needs_rewrite):
             job.sample(self._context.batch.logits(row + accepted))
             while accepted < min(len(draft), len(job.tokens) - start):
                 if job.tokens[start + accepted] != draft[accepted]:
@@ -245,15 +251,21 @@ class Scheduler:
         self._stats.accepted_draft_tokens += accepted
 
     def _deliver(self, job: Job) -> None:
+        if job.needs_rewrite:
+            self._suspend(job)
+            self._queue_first(job)
+            generated, forced = job.reply_length, job.forced_tokens
+            job.rewrite()
+            self._count_reply(job, min(generated, job.reply_length), forced)
         job.flush()
         if job.stop_reason:
-            if self._drafter:
-                self._drafter.remember(job.tokens[max(0, job.prompt_length - 2) :])
+            self._drafter.remember(job.tokens[max(0, job.prompt_length - 2) :])
             if job in self._running:
                 self._cache.store(self._running[job], job.tokens)
             self.remove(job)
         elif job.stream.notify_when_drained(partial(self._on_drained, job)):
             self._suspend(job)
+            self._queued.pop(job, None)
             self._parked.add(job)
 
     def _suspend(self, job: Job) -> None:

@@ -1,85 +1,30 @@
-"""Holds generation to a request's tools and schema, with llguidance."""
+"""Compiles a request's tools and schema into a grammar for one vocabulary, with llguidance."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import logging
-import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Mapping
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
 
-from apollia_core.errors import BackendError
-from apollia_core.grammar.enforceable import closed, relaxed
-from apollia_core.grammar.rules import answer_grammar, arguments_grammar, reply_grammar
+from apollia_core.grammar.constraint import Constraint
+from apollia_core.grammar.lark import LIMITS, Rules
+from apollia_core.grammar.replies import Shape, reply_grammar
+from apollia_core.grammar.values import Json, arguments
 from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.prompting.builder import Prompt
+from apollia_core.schemas.validation import validator_for
 from apollia_core.toolcalls.dialects import Dialect, Syntax
 from apollia_core.types import JsonSchema, Request
 
-REFUSED_MARKER_LENGTH = 6  # A marker that takes several tokens is stopped early.
+_REFUSED_MARKER_LENGTH = 6  # A marker that takes several tokens is stopped early.
 
 logger = logging.getLogger("apollia_core.grammar")
-_MISSHAPEN = (TypeError, AttributeError, ValueError)  # from reading a schema that is not one
-_WORD = re.compile(rb" ?(?:[A-Za-z]+|[^A-Za-z0-9\s]+)")  # as tokenisers cut text before they merge bytes
-_LIMITS = LLParserLimits(max_items_in_row=20_000, initial_lexer_fuel=10_000_000, verbose_errors=False)
-
-
-class Constraint:
-    """One reply's place in its grammar. It belongs to one thread."""
-
-    def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary) -> None:
-        self._matcher = matcher
-        self._end_tokens = vocabulary.end_tokens
-        self._pieces = vocabulary.pieces
-        self._markers = vocabulary.markers
-
-    @property
-    def finished(self) -> bool:
-        """Whether nothing but an end token can follow."""
-        return self._matcher.is_stopped()
-
-    def allows(self, token: int) -> bool:
-        if token in self._end_tokens:
-            return self._matcher.is_accepting()
-        return self._matcher.validate_tokens([token]) == 1
-
-    def allowed_prefix(self, tokens: Sequence[int]) -> int:
-        """How many of `tokens` can follow in a row. An end token stops the count."""
-        count = next((at for at, token in enumerate(tokens) if token in self._end_tokens), len(tokens))
-        return self._matcher.validate_tokens(list(tokens[:count]))
-
-    def mask(self) -> bytes:
-        """One bit per token, lowest first."""
-        mask = self._matcher.compute_bitmask()
-        self._raise_if_failed()
-        return mask
-
-    def forced(self) -> list[int]:
-        """The tokens that must come next. They are not consumed."""
-        tokens = self._matcher.compute_ff_tokens()
-        if tokens:
-            # llguidance holds back a last token that could grow. The rest of its word may then be cut
-            # differently too: forcing the `"` of `"}}` would rule out `"}` `},`, and with it a second call.
-            held = self._matcher.compute_ff_bytes()[sum(len(self._pieces[token]) for token in tokens) :]
-            if held.decode(errors="replace") in self._markers:  # Nothing merges with a marker.
-                return tokens
-            while held and tokens and _WORD.fullmatch(held := self._pieces[tokens[-1]] + held):
-                tokens.pop()
-        return tokens
-
-    def advance(self, token: int) -> None:
-        if token in self._end_tokens and self._matcher.is_accepting():
-            return
-        if not self._matcher.consume_token(token):
-            self._raise_if_failed()
-
-    def _raise_if_failed(self) -> None:
-        if self._matcher.is_error():
-            raise BackendError(f"the grammar failed: {self._matcher.get_error()[:500]}")
 
 
 class _Tokens:
@@ -123,7 +68,11 @@ class Grammars:
         # Requests that arrive together with the same tools wait for one compilation.
         self._lock = threading.Lock()
         self._tokenizers: dict[frozenset[str], LLTokenizer] = {}
-        self._matcher = functools.lru_cache(maxsize=64)(self._compile)
+        self._matchers = functools.lru_cache(maxsize=64)(self._compile)
+
+    @functools.cached_property
+    def _visible(self) -> NDArray[np.uint8]:
+        return np.packbits([not piece.isspace() for piece in self._vocabulary.pieces], bitorder="little")
 
     def constraint(self, request: Request, prompt: Prompt) -> Constraint | None:
         """None if the reply is free. Raises ValueError for a schema that cannot be used."""
@@ -137,64 +86,47 @@ class Grammars:
             raise ValueError(f"tool_choice={request.tool_choice!r} matches none of the tools")
         if not request.tools and request.schema is None:
             return None
+        dialect = prompt.dialect
+        shape = Shape(
+            dialect,
+            tuple(self._syntaxes(dialect)[: 1 if call_required and not dialect.answer_header else None]),
+            tuple(sorted(self._unsayable(dialect, prompt.forbidden))),
+            call_required,
+            request.parallel_tool_calls and request.tool_choice in ("auto", "required"),
+            prompt.reasoning_open,
+            prompt.may_reason,
+        )
         try:
             with self._lock:
-                matcher = self._matcher(
-                    prompt.dialect,
-                    prompt.forbidden,
-                    json.dumps([tools, request.schema]),
-                    call_required,
-                    request.parallel_tool_calls and request.tool_choice in ("auto", "required"),
-                    prompt.reasoning_open,
-                    prompt.may_reason,
-                ).deep_copy()
+                matcher, usual = self._matchers(shape, json.dumps([tools, request.schema]))
+                constraint = Constraint(
+                    matcher.deep_copy(),
+                    [other.deep_copy() for other in usual],
+                    self._vocabulary,
+                    self._visible,
+                    shape.closing,
+                )
         except RecursionError:
             raise ValueError("a schema is nested too deeply") from None
-        return Constraint(matcher, self._vocabulary)
+        if request.schema is not None and not call_required:
+            for token in self._vocabulary.tokenize_continuation(prompt.begun) if prompt.begun else ():
+                if not constraint.allows(token):
+                    raise ValueError(
+                        "the last message is the assistant's, and does not begin a value of the schema"
+                    )
+                constraint.advance(token)
+        return constraint
 
-    def _compile(
-        self,
-        dialect: Dialect,
-        forbidden: tuple[Syntax, ...],
-        schemas: str,
-        call_required: bool,
-        parallel: bool,
-        reasoning_open: bool,
-        may_reason: bool,
-    ) -> LLMatcher:
+    def _compile(self, shape: Shape, schemas: str) -> tuple[LLMatcher, list[LLMatcher]]:
         tools, answer = json.loads(schemas)
-        tokenizer = self._tokenizer(dialect)
-        syntaxes = self._syntaxes(dialect)
-        if call_required and not dialect.answer_header:
-            syntaxes = syntaxes[:1]
-        tools = {name: {"type": "object"} | schema for name, schema in tools.items()}
-
-        def compiled() -> LLMatcher:
-            grammar = reply_grammar(
-                dialect,
-                syntaxes,
-                {name: closed(schema) for name, schema in tools.items()},
-                answer=None if answer is None else closed(answer),
-                unsayable=self._unsayable(dialect, forbidden),
-                call_required=call_required,
-                parallel=parallel,
-                reasoning_open=reasoning_open,
-                may_reason=may_reason,
-            )
-            return LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
-
-        with contextlib.suppress(*_MISSHAPEN):
-            if not (matcher := compiled()).is_error():
-                return matcher
-        for name, schema in tools.items():
-            tools[name] = _fitted(f"tool {name!r}", schema, syntaxes[0]) or {"type": "object"}
-        if answer is not None:
-            written, answer = answer, _fitted("the reply", answer, None)
-            if answer is None:
-                raise ValueError(f"the schema cannot be used: {_problem(answer_grammar, written)}")
-        if (matcher := compiled()).is_error():
+        tokenizer = self._tokenizer(shape.dialect)
+        matcher, *usual = (
+            LLMatcher(tokenizer, _written(rules, shape, tools, answer), log_level=0, limits=LIMITS)
+            for rules in (Rules(), Rules(usual=True, ordered=True), Rules(usual=True))
+        )
+        if matcher.is_error():
             raise ValueError(f"the tools and schema make no usable grammar: {matcher.get_error()[:500]}")
-        return matcher
+        return matcher, [other for other in usual if not other.is_error()]
 
     def _syntaxes(self, dialect: Dialect) -> list[Syntax]:
         """The template's own syntax, and any other that this vocabulary has an opening token for."""
@@ -210,7 +142,7 @@ class Grammars:
             return {"to=functions"}
         openers = {syntax.opener for syntax in forbidden if not syntax.is_bare}
         return {
-            opener if opener in self._vocabulary.markers else opener[:REFUSED_MARKER_LENGTH]
+            opener if opener in self._vocabulary.markers else opener[:_REFUSED_MARKER_LENGTH]
             for opener in openers
         }
 
@@ -229,22 +161,33 @@ class Grammars:
         return self._tokenizers[markers]
 
 
-def _problem(grammar_of: Callable[[JsonSchema], str], schema: JsonSchema) -> str:
-    """Why `schema` does not compile, or nothing."""
+def _written(rules: Rules, shape: Shape, tools: Mapping[str, JsonSchema], answer: JsonSchema | None) -> str:
+    def report(owner: str) -> None:
+        if rules.unenforced and not rules.usual:
+            keywords = ", ".join(rules.unenforced)
+            logger.warning("%s: no grammar can enforce %s, which is checked afterwards", owner, keywords)
+        rules.unenforced.clear()
+
+    def calls(syntax: Syntax) -> Iterator[tuple[str, str]]:
+        """A tool that no call can fit blocks no other. Its calls are refused afterwards, with the reason."""
+        for name, schema in tools.items():
+            rule = arguments(rules, syntax, schema) if _is_valid(schema) else None
+            if rule is None:
+                rules.unenforced["its schema"], rule = None, arguments(rules, syntax, {})
+            report(f"tool {name!r}")
+            yield name, rule or ""
+
+    by_syntax = {syntax: dict(calls(syntax)) for syntax in shape.syntaxes}
+    value = Json(rules, answer).value(answer) if answer is not None and _is_valid(answer) else None
+    if answer is not None and value is None:
+        raise ValueError("the schema cannot be used: no value fits it")
+    report("the reply")
+    return reply_grammar(rules, shape, by_syntax, value)
+
+
+def _is_valid(schema: JsonSchema) -> bool:
     try:
-        grammar = grammar_of(closed(schema))
-    except _MISSHAPEN as error:
-        return f"a keyword has a value of the wrong kind ({error})"
-    return LLMatcher.validate_grammar(grammar, limits=_LIMITS)[:500]
-
-
-def _fitted(owner: str, schema: JsonSchema, syntax: Syntax | None) -> JsonSchema | None:
-    """As much of `schema` as a grammar can hold."""
-    grammar_of = functools.partial(arguments_grammar, syntax) if syntax else answer_grammar
-    if not _problem(grammar_of, schema):
-        return schema
-    fitted, dropped = relaxed(schema, lambda candidate: not _problem(grammar_of, candidate))
-    if fitted is not None or syntax:
-        unenforced = "its schema" if fitted is None else ", ".join(dropped)
-        logger.warning("%s: no grammar can enforce %s, which is checked afterwards", owner, unenforced)
-    return fitted
+        validator_for(schema)
+    except ValueError:
+        return False
+    return True

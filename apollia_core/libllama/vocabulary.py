@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import re
 from collections.abc import Iterable
@@ -38,7 +39,8 @@ class Vocabulary:
         self._model = model
         if (kind := api.llama_vocab_type(self._pointer)) == api.LLAMA_VOCAB_TYPE_NONE:
             raise ModelLoadError(f"{model.path} has no vocabulary")
-        self._long_runs = _LONG_RUNS if kind == api.LLAMA_VOCAB_TYPE_BPE else []
+        self._is_bpe = kind == api.LLAMA_VOCAB_TYPE_BPE
+        self._long_runs = _LONG_RUNS if self._is_bpe else []
         self.size: int = api.llama_vocab_n_tokens(self._pointer)
         self.bos: int = api.llama_vocab_bos(self._pointer)  # negative if there is none
         self.eos: int = api.llama_vocab_eos(self._pointer)
@@ -60,7 +62,14 @@ class Vocabulary:
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        return frozenset(find_end_tokens(self._pointer, self.size))
+        return frozenset(t for t in find_end_tokens(self._pointer, self.size) if not self._is_plain(t))
+
+    @cached_property
+    def suppressed(self) -> list[int]:
+        """Tokens that the model's makers say must never be sampled."""
+        count = ctypes.c_int32()
+        tokens = api.llama_vocab_get_suppress_tokens(self._pointer, ctypes.byref(count))
+        return [token for token in (tokens[: count.value] if count.value else ()) if 0 <= token < self.size]
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
@@ -112,6 +121,11 @@ class Vocabulary:
                 return list(tokens[:count])
             capacity = -count
 
+    def _is_plain(self, token: int) -> bool:
+        """llama.cpp takes any `</s>` for an end, though a BPE vocabulary can learn it from HTML."""
+        is_named = token in (self.eos, api.llama_vocab_eot(self._pointer))
+        return self._is_bpe and not is_named and self.piece(token) == b"</s>"
+
     def _find_markers(self) -> dict[str, Marker]:
         markers = {}
         pointer = self._pointer
@@ -119,6 +133,8 @@ class Vocabulary:
         special = control | api.LLAMA_TOKEN_ATTR_USER_DEFINED
         for token, attributes in find_with_attributes(pointer, self.size, special).items():
             text = api.llama_vocab_get_text(pointer, token).decode(errors="replace")
+            if text == "</s>" and self._is_plain(token):
+                continue
             # Vocabularies also define runs of whitespace and whole words, which are ordinary text.
             if len(text) > 1 and (attributes & control or (text.strip().strip("▁") and not text.isalnum())):
                 markers[text] = Marker(

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from apollia_core.llm.content import image_from_base64, image_from_url, text
-from apollia_core.schemas.validation import MAX_ARGUMENT_DEPTH, check_nesting
+from apollia_core.schemas.limits import MAX_ARGUMENT_DEPTH, check_nesting
 from apollia_core.types import Message
 
 Block = Mapping[str, Any]

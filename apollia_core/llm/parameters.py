@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import functools
 import inspect
+import json
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, get_type_hints
 from weakref import WeakKeyDictionary
 
 import docstring_parser
 import pydantic
-from pydantic.json_schema import GenerateJsonSchema
 
+from apollia_core.schemas.annotations import Exact
+from apollia_core.schemas.reading import normalised
 from apollia_core.schemas.validation import describe_errors
 from apollia_core.types import JsonSchema
-
-
-class _WithoutTitles(GenerateJsonSchema):
-    """Titles repeat the names, and the model would pay for them in every prompt."""
-
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
 
 
 class Parameters:
@@ -44,7 +39,7 @@ class Parameters:
         ]
         try:
             self._model = _arguments_model(function, offered, notes)
-            self.schema: JsonSchema = self._model.model_json_schema(schema_generator=_WithoutTitles)
+            self.schema: JsonSchema = normalised(self._model.model_json_schema(schema_generator=Exact))
         except (NameError, pydantic.PydanticUserError) as error:
             reason = str(error).partition("\n")[0]
             raise ValueError(f"tool {self.name!r} has a type with no JSON Schema: {reason}") from None
@@ -53,7 +48,11 @@ class Parameters:
     def bind(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Convert JSON arguments to the annotated types. The `ValueError` is written for the model."""
         try:
-            values = self._model.model_validate(arguments)
+            text = json.dumps(arguments)
+        except (TypeError, ValueError):  # The caller's own objects.
+            text = None
+        try:  # A strict type takes an enum or a date from JSON, but not from a Python string.
+            values = self._model.model_validate_json(text) if text else self._model.model_validate(arguments)
         except pydantic.ValidationError as error:
             raise ValueError(describe_errors(error)) from None
         named = {key.removeprefix("arg_"): value for key, value in values.__dict__.items()}

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, TypedDict, get_args
 
 from apollia_core.llm.messages import Normalised, normalise
 from apollia_core.llm.schema import OutputSchema, output_schema
 from apollia_core.llm.tools import ToolLike, tool_specs
-from apollia_core.types import Request, Sampling
-
-if TYPE_CHECKING:
-    from pydantic import BaseModel
+from apollia_core.types import Default, Effort, Request, Sampling
 
 
 class Options(TypedDict, total=False):
@@ -26,7 +23,8 @@ class Options(TypedDict, total=False):
     tools: Iterable[ToolLike] | None
     tool_choice: str
     parallel_tool_calls: bool
-    schema: Mapping[str, Any] | type[BaseModel] | None
+    schema: object  # a JSON Schema, or a type that pydantic's `TypeAdapter` takes
+    describe_schema: bool
     stop: str | Sequence[str] | None
     seed: int | None
     top_k: int | None
@@ -36,11 +34,14 @@ class Options(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     thinking: bool | None
+    reasoning_effort: Effort | None
+    thinking_budget: int | None
 
 
 _NUMBERS: dict[str, tuple[type, float, float]] = {
     "temperature": (float, 0, math.inf),
     "max_tokens": (int, 1, 2**31 - 1),
+    "thinking_budget": (int, 0, 2**31 - 1),
     "seed": (int, -(2**63), 2**63 - 1),
     "top_k": (int, 0, 2**31 - 1),
     "top_p": (float, 0, 1),
@@ -65,7 +66,14 @@ def prepare(messages: Iterable[Mapping[str, Any]], options: Options) -> Call:
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     numbers = {name: _number(name, value) for name, value in options.items() if name in _NUMBERS}
-    max_tokens = numbers.pop("max_tokens", None)
+    max_tokens, thinking_budget = numbers.pop("max_tokens", None), numbers.pop("thinking_budget", None)
+    if numbers.get("seed") == -1:  # llama.cpp's and Ollama's word for a random one
+        del numbers["seed"]
+    effort, thinking = options.get("reasoning_effort"), _flag("thinking", options)
+    if effort is not None and effort not in get_args(Effort):
+        raise ValueError(f"reasoning_effort must be one of {get_args(Effort)}, got {effort!r}")
+    if effort and thinking is False:
+        raise ValueError("reasoning_effort cannot be given with thinking=False")
 
     tools = tool_specs(options.get("tools") or ())
     tool_choice = options.get("tool_choice", "auto")
@@ -78,6 +86,8 @@ def prepare(messages: Iterable[Mapping[str, Any]], options: Options) -> Call:
         )
 
     schema = None if options.get("schema") is None else output_schema(options["schema"])
+    if schema and checked[-1]["role"] == "assistant":
+        schema = replace(schema, begun=checked[-1]["content"])
     request = Request(
         messages=checked,
         tools=tools,
@@ -87,14 +97,17 @@ def prepare(messages: Iterable[Mapping[str, Any]], options: Options) -> Call:
         sampling=Sampling(**numbers),
         max_tokens=max_tokens,
         stop=_stop_strings(options.get("stop")),
-        thinking=_flag("thinking", options),
+        thinking=True if effort else thinking,
+        reasoning_effort=effort,
+        thinking_budget=thinking_budget,
+        describe_schema=_flag("describe_schema", options) is not False,
     )
     return Call(request, options.get("backend"), schema)
 
 
 def _number(name: str, value: Any) -> Any:
-    if value is None:
-        return None
+    if value is None or isinstance(value, Default):
+        return value
     kind, low, high = _NUMBERS[name]
     numeric = type(value) is kind or isinstance(value, Integral if kind is int else Real)
     if not numeric or isinstance(value, bool) or not low <= value <= high or value == math.inf:

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
-from apollia_core.schemas.validation import check_schema_size, validator_for
+from apollia_core.schemas.reading import normalised
+from apollia_core.schemas.validation import validator_for
 from apollia_core.types import JsonSchema, ToolSpec
 
 ToolLike: TypeAlias = Callable[..., Any] | Mapping[str, Any] | ToolSpec
@@ -36,8 +37,7 @@ def tool_specs(tools: Iterable[ToolLike]) -> ToolSpecs:
 def tool_spec(tool: ToolLike) -> ToolSpec:
     """Describe a function or a descriptor."""
     if isinstance(tool, ToolSpec):
-        _check_schema(tool.name, tool.input_schema, check_schema_size)
-        return tool
+        return ToolSpec(tool.name, tool.description, _read(tool.name, tool.input_schema, check=False))
     if isinstance(tool, Mapping):
         return _from_descriptor(tool)
     if not callable(tool):
@@ -59,16 +59,18 @@ def _from_descriptor(descriptor: Mapping[str, Any]) -> ToolSpec:
     schema = descriptor.get("parameters") or descriptor.get("input_schema") or {"properties": {}}
     if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
         raise ValueError(f"the schema of tool {name!r} must describe an object")
-    schema = {"type": "object", **schema}
-    _check_schema(name, schema, validator_for)
-    return ToolSpec(name, description, schema)
+    return ToolSpec(name, description, _read(name, {"type": "object", **schema}, check=True))
 
 
-def _check_schema(name: str, schema: JsonSchema, check: Callable[[JsonSchema], object]) -> None:
+def _read(name: str, schema: JsonSchema, *, check: bool) -> JsonSchema:
+    """Without `check`, a malformed schema fails only its own tool's calls: it may be some server's."""
     try:
-        check(schema)
+        schema = normalised(schema)
+        if check:
+            validator_for(schema)
     except ValueError as error:
         raise ValueError(f"tool {name!r}: {error}") from None
+    return schema
 
 
 def _checked_name(name: object) -> str:

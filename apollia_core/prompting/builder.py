@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass, replace
+import re
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from apollia_core.errors import ContextOverflow, ModelLoadError
@@ -12,6 +13,7 @@ from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.prompting.chat_format import ChatFormat
 from apollia_core.prompting.profiles import Profile, find_profile
 from apollia_core.prompting.recognition import recognise
+from apollia_core.prompting.schema_prompt import with_schema_prompt
 from apollia_core.prompting.template import ChatTemplate, ChatTemplateError, weight
 from apollia_core.prompting.tokenising import Tokeniser
 from apollia_core.prompting.turns import Turn
@@ -23,6 +25,7 @@ logger = logging.getLogger("apollia_core.prompt")
 # Text averages about 4 characters a token, so a prompt past this bound is not worth tokenising.
 _MAX_CHARACTERS_PER_TOKEN = 16
 _ALWAYS_COUNTED = 200_000
+_EFFORT_BUDGETS = {"low": 512, "medium": 2048}  # tokens, for a template that knows no levels
 _CHATML = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n\n"
@@ -37,6 +40,9 @@ class Prompt:
     may_reason: bool = False  # whether the reply can open a reasoning block itself
     # With tool_choice="none" the tools stay in the prompt, to keep it cached, and their markup is refused.
     forbidden: tuple[Syntax, ...] = ()
+    begun: str = ""  # the text of a last message of the assistant's, which the reply continues
+    thinking_budget: int | None = None
+    end_of_thought: list[int] = field(default_factory=list)  # the tokens to add when that is spent
 
 
 class PromptBuilder:
@@ -63,6 +69,8 @@ class PromptBuilder:
         family = find_profile(model.metadata, profile)
 
         def format_of(source: str) -> ChatFormat:
+            for pattern, replacement in family.template_edits:
+                source = re.sub(pattern, replacement, source)
             try:
                 template = ChatTemplate(source, bos_token=bos, eos_token=eos)
             except ChatTemplateError as error:
@@ -80,13 +88,36 @@ class PromptBuilder:
     def build(self, request: Request) -> Prompt:
         tools = [[tool.name, tool.description, tool.input_schema] for tool in request.tools]
         messages = [{k: v for k, v in m.items() if k != "provider_state"} for m in request.messages]
-        characters = weight([messages, tools], 1 << 40)
+        schema = request.schema if request.describe_schema else None
+        characters = weight([messages, tools, schema], 1 << 40)
         if characters > _ALWAYS_COUNTED + _MAX_CHARACTERS_PER_TOKEN * self._context_length:
             raise self._overflow(characters // 4, "about ")
 
         chat = self._tool_chat if tools else self._chat
-        messages, tools = self._tokeniser.guarded([messages, tools])
-        text = chat.render(list(map(Turn.of, messages)), [ToolSpec(*t) for t in tools], request.thinking)
+        messages, tools, schema = self._tokeniser.guarded([messages, tools, schema])
+        turns = list(map(Turn.of, messages))
+        begun = turns.pop() if turns and turns[-1].role == "assistant" and not turns[-1].calls else None
+        if schema is not None:
+            turns = with_schema_prompt(turns, schema, chat.profile)
+        thinking = False if begun and begun.text and not begun.reasoning else request.thinking
+        variables = dict.fromkeys(("enable_thinking", "thinking"), thinking) | {
+            "reasoning_effort": request.reasoning_effort
+        }
+        text = chat.render(
+            turns, [ToolSpec(*t) for t in tools], **{k: v for k, v in variables.items() if v is not None}
+        )
+        dialect, (opener, closer) = chat.dialect, chat.dialect.reasoning
+        reasoning_open = text.rstrip().endswith(opener)
+        knows_reasoning = opener in chat.template.source or closer in chat.template.source
+        may_reason = bool(dialect.answer_header) or (knows_reasoning and not text.rstrip().endswith(closer))
+        end_of_thought = closer if dialect.answer_header else f"\n{closer}\n\n"
+        if begun and begun.text:
+            if reasoning_open or (may_reason and begun.reasoning):
+                text += ("" if reasoning_open else opener) + begun.reasoning + end_of_thought
+            text += dialect.answer_header + begun.text
+            reasoning_open = may_reason = False
+            if dialect.answer_header:  # The answer has no further header, and so no call.
+                dialect = replace(dialect, syntaxes=(), answer_header="")
         if (lead := chat.profile.answer_lead) and text.endswith(lead):
             # Its last line break is a token of its own once a word follows it.
             tokens = self._tokeniser.tokenize(text[:-1]) + self._vocabulary.tokenize_continuation(text[-1])
@@ -97,16 +128,20 @@ class PromptBuilder:
         if not tokens:
             raise ValueError("the model's chat template gives an empty prompt for these messages")
 
-        opener, closer = chat.dialect.reasoning
-        ending = text.rstrip()
-        knows_reasoning = opener in chat.template.source or closer in chat.template.source
+        budget = request.thinking_budget
+        if budget is None and "reasoning_effort" not in chat.template.source:
+            budget = _EFFORT_BUDGETS.get(request.reasoning_effort or "")
+        is_budgeted = budget is not None and (may_reason or reasoning_open)
         may_call = bool(tools) and request.tool_choice != "none"
         return Prompt(
             tokens,
-            chat.dialect if may_call else replace(chat.dialect, syntaxes=()),
-            reasoning_open=ending.endswith(opener),
-            may_reason=bool(chat.dialect.answer_header) or (knows_reasoning and not ending.endswith(closer)),
-            forbidden=chat.dialect.syntaxes if tools and not may_call else (),
+            dialect if may_call else replace(dialect, syntaxes=()),
+            reasoning_open=reasoning_open,
+            may_reason=may_reason,
+            forbidden=dialect.syntaxes if tools and not may_call else (),
+            begun=request.messages[-1]["content"] if begun else "",
+            thinking_budget=budget if is_budgeted else None,
+            end_of_thought=self._tokeniser.tokenize(end_of_thought, continues=True) if is_budgeted else [],
         )
 
     def anchors(self, request: Request, prompt: Prompt) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Fits a conversation to a chat template: what the template cannot show is written as plain turns."""
+"""Fits a conversation to a chat template: what the template would drop or refuse is written another way."""
 
 from __future__ import annotations
 
@@ -14,26 +14,39 @@ from apollia_core.toolcalls.dialects import Syntax
 from apollia_core.toolcalls.writing import write_calls
 from apollia_core.types import ToolSpec
 
+_FILLERS = {"user": Turn("user", "Go on."), "assistant": Turn("assistant", "OK.")}
+
 
 @dataclass(frozen=True, slots=True)
 class Abilities:
     """What a template shows by itself."""
 
     tools: bool = True
+    unions: bool = True  # types given by `anyOf`, or as a list
     calls: bool = True
     parallel_calls: bool = True
+    text_with_calls: bool = True
     results: bool = True
     system: bool = True
+    several_systems: bool = True  # at the start
+    later_system: bool = True
+    no_user: bool = True  # a conversation in which no user speaks
+    any_order: bool = True  # rather than user and assistant in turn
 
 
 def fit(
     turns: Sequence[Turn], tools: Sequence[ToolSpec], can: Abilities, syntax: Syntax, profile: Profile
 ) -> tuple[Sequence[Turn], str]:
     """The turns to render, and the first words of the reply."""
+    if not can.several_systems:
+        leading = list(itertools.takewhile(lambda turn: turn.role == "system", turns))
+        turns = [*([_joined(leading)] if leading else []), *turns[len(leading) :]]
     if tools and not can.tools:
         turns = with_tool_prompt(turns, tools, syntax, profile)
     if not can.parallel_calls:
         turns = _one_call_a_turn(turns)
+    if can.calls and not can.text_with_calls:
+        turns = [part for turn in turns for part in _text_then_calls(turn)]
     if not can.calls:  # Exactly as the model writes them, so that their tokens stay cached.
         turns = [
             replace(t, text=t.text + write_calls(syntax, t.calls), calls=()) if t.calls else t for t in turns
@@ -41,9 +54,24 @@ def fit(
     turns, lead = _with_answer_leads(turns, profile.answer_lead)
     if not can.results:
         turns = _results_as_text(turns, profile)
-    if not can.system:
-        turns = _system_as_user(turns)
+    if not (can.system and can.later_system):
+        turns = _systems_as_user(turns, keep_leading=can.system)
+    if not (can.no_user or any(turn.role == "user" for turn in turns)):
+        at = sum(1 for _ in itertools.takewhile(lambda turn: turn.role == "system", turns))
+        turns = [*turns[:at], _FILLERS["user"], *turns[at:]]
+    if not can.any_order:
+        turns = _alternating(turns)
     return turns, lead
+
+
+def _joined(turns: Sequence[Turn]) -> Turn:
+    return replace(turns[-1], text="\n\n".join(turn.text for turn in turns if turn.text))
+
+
+def _text_then_calls(turn: Turn) -> list[Turn]:
+    return (
+        [Turn("assistant", turn.text), replace(turn, text="")] if turn.calls and turn.text.strip() else [turn]
+    )
 
 
 def _one_call_a_turn(turns: Sequence[Turn]) -> list[Turn]:
@@ -95,12 +123,34 @@ def _results_as_text(turns: Sequence[Turn], profile: Profile) -> list[Turn]:
     return plain
 
 
-def _system_as_user(turns: Sequence[Turn]) -> list[Turn]:
-    merged: list[Turn] = []
-    for turn in turns:
-        if turn.role == "system":
-            turn = Turn("user", turn.text)
-        if merged and merged[-1].role == turn.role == "user":
-            turn = Turn("user", f"{merged.pop().text}\n\n{turn.text}")
-        merged.append(turn)
-    return merged
+def _systems_as_user(turns: Sequence[Turn], *, keep_leading: bool) -> list[Turn]:
+    """Each joins the user's turn beside it. It keeps its place, so the tokens before it stay cached."""
+    fitted: list[Turn] = []
+    for is_input, group in itertools.groupby(turns, lambda turn: turn.role in ("system", "user")):
+        run = list(group)
+        kept = (
+            list(itertools.takewhile(lambda t: t.role == "system", run))
+            if keep_leading and not fitted
+            else []
+        )
+        if is_input and any(turn.role == "system" for turn in run[len(kept) :]):
+            run = [*kept, replace(_joined(run[len(kept) :]), role="user")]
+        fitted += run
+    return fitted
+
+
+def _alternating(turns: Sequence[Turn]) -> list[Turn]:
+    """Templates that insist on this count neither calls nor results."""
+    fitted: list[Turn] = []
+    due = "user"
+    for (role, has_calls), group in itertools.groupby(turns, lambda turn: (turn.role, bool(turn.calls))):
+        if role in ("system", "tool"):
+            fitted += group
+        elif has_calls:
+            is_first = all(turn.role == "system" for turn in fitted)
+            fitted += [*([_FILLERS["user"]] if is_first else []), *group]
+            due = "assistant" if is_first else due
+        else:
+            fitted += [*([] if role == due else [_FILLERS[due]]), _joined(list(group))]
+            due = "assistant" if role == "user" else "user"
+    return fitted

@@ -13,7 +13,7 @@ from apollia_core.prompting.turns import Turn
 from apollia_core.toolcalls.dialects import DIALECTS, Dialect, find_dialect
 from apollia_core.toolcalls.parser import ToolCallParser
 from apollia_core.toolcalls.writing import write_calls
-from apollia_core.types import ToolCall, ToolSpec
+from apollia_core.types import JsonSchema, ToolCall, ToolSpec
 
 _CALL = ToolCall("probe0001", "probe_tool", {"amount": 3, "place": "probe place"})
 _TOOL = ToolSpec(
@@ -31,18 +31,61 @@ _TOOL = ToolSpec(
 _QUESTION = Turn("user", "Probe question.")
 _RESULT = Turn("tool", "Probe result.", call_id=_CALL.id, name=_CALL.name)
 _EXCHANGE = [_QUESTION, Turn("assistant", calls=(_CALL,)), _RESULT]
+_KINDS: list[JsonSchema] = [
+    {"type": "boolean"},
+    {"type": ["boolean", "null"]},
+    {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
+]
+_TURNS = {
+    "s": Turn("system", "Probe rules."),
+    "u": _QUESTION,
+    "a": Turn("assistant", "Probe answer."),
+    "c": _EXCHANGE[1],
+    "t": Turn("assistant", "Probe remark.", (_CALL,)),
+    "r": _RESULT,
+}
+# For each ability, conversations that need it, with a letter for each turn.
+_SHAPES = {
+    "any_order": "uu uaau ucru au",
+    "text_with_calls": "utr utrau",
+    "system": "su suau sucr",
+    "several_systems": "ssu",
+    "later_system": "suasu sus",
+    "no_user": "s",
+}
 
 
 def recognise(
     template: ChatTemplate, dialect: str | Dialect | None = None, markers: Collection[str] = ()
 ) -> ChatFormat:
     """`markers` are the vocabulary's. With a `dialect`, only its variant is left to find."""
+    chat = _with_calls(template, dialect, markers)
+    if chat.can.tools:
+        plain, *unions = (
+            _try(chat, [_QUESTION], [_tool_taking(kind)]).lower().count("bool") for kind in _KINDS
+        )
+        chat = replace(chat, can=replace(chat.can, unions=min(unions) >= plain))
+    # Each ability is tried with all those after it off, so that it alone can be what fails.
+    can = replace(chat.can, **dict.fromkeys(_SHAPES, False))
+    for name, shapes in _SHAPES.items():
+        trial = replace(can, **{name: True})
+        conversations = [[_TURNS[letter] for letter in shape] for shape in shapes.split()]
+        if all(chat.shows_all(trial, turns, tools) for turns in conversations for tools in (False, True)):
+            can = trial
+    return replace(chat, can=can)
+
+
+def _tool_taking(schema: JsonSchema) -> ToolSpec:
+    return replace(_TOOL, input_schema={"properties": {"flag": schema | {"description": "Whether."}}})
+
+
+def _with_calls(
+    template: ChatTemplate, dialect: str | Dialect | None, markers: Collection[str]
+) -> ChatFormat:
+    """How the template shows tools, calls and results."""
     candidates = list(DIALECTS.values()) if dialect is None else [find_dialect(dialect)]
-    system, chat = Turn("system", "Probe rules."), ChatFormat(template)
-    can = Abilities(
-        system=system.text in _try(chat, [system, _QUESTION], ()),
-        tools=_TOOL.description in _try(chat, [_QUESTION]),
-    )
+    chat = ChatFormat(template)
+    can = Abilities(tools=_TOOL.description in _try(chat, [_QUESTION]))
     chat = replace(chat, can=can)
     if found := _by_written_call(chat, candidates):
         second = replace(_CALL, id="probe0002", arguments={"amount": 4, "place": "other place"})
@@ -61,13 +104,15 @@ def recognise(
             return replace(chat, can=replace(can, tools=False, calls=False, results=False))
         can = replace(can, calls=False)
         chat = replace(chat, dialect=named or candidates[0], is_recognised=True, can=can)
-    shows_results = (can.calls or can.tools) and _RESULT.text in _try(chat, _EXCHANGE)
+    text = _try(chat, _EXCHANGE)
+    is_marked = text != _try(chat, [*_EXCHANGE[:-1], Turn("user", _RESULT.text)])
+    shows_results = (can.calls or can.tools) and _RESULT.text in text and is_marked
     return replace(chat, can=replace(can, results=shows_results))
 
 
 def _try(chat: ChatFormat, turns: list[Turn], tools: Sequence[ToolSpec] = (_TOOL,)) -> str:
     try:
-        return chat.render(turns, tools)
+        return chat.render_with(chat.can, turns, tools)
     except ChatTemplateError:
         return ""
 

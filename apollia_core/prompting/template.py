@@ -46,6 +46,10 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 class ChatTemplateError(ValueError):
     """The template is broken, passed a limit, or refused the messages."""
 
+    @property
+    def is_past_limit(self) -> bool:
+        return isinstance(self.__cause__, _PastLimit)
+
 
 class _PastLimit(TemplateError):
     pass
@@ -233,7 +237,7 @@ class ChatTemplate:
         try:
             self.render([{"role": "user", "content": "Hello."}], add_generation_prompt=True)
         except ChatTemplateError as error:
-            if isinstance(error.__cause__, _PastLimit):  # It would run away on every request.
+            if error.is_past_limit:  # It would run away on every request.
                 raise
 
     def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:

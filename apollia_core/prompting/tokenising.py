@@ -58,7 +58,7 @@ class Tokeniser:
                 end += 1
         return text
 
-    def tokenize(self, text: str) -> list[int]:
+    def tokenize(self, text: str, *, continues: bool = False) -> list[int]:
         vocabulary = self._vocabulary
         parts = vocabulary.marker_pattern.split(text)
         markers = [vocabulary.markers[part] for part in parts[1::2]]
@@ -69,10 +69,10 @@ class Tokeniser:
             if after and after.strips_left:
                 segment = segment.rstrip()
             if segment:
-                tokens += self._segment(segment)
+                tokens += vocabulary.tokenize_continuation(segment) if continues else self._segment(segment)
             if after:
                 tokens.append(after.token)
-        if vocabulary.adds_bos and tokens[:1] != [vocabulary.bos]:
+        if not continues and vocabulary.adds_bos and tokens[:1] != [vocabulary.bos]:
             tokens.insert(0, vocabulary.bos)
         return tokens
 

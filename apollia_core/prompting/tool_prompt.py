@@ -8,6 +8,7 @@ from typing import Any
 
 from apollia_core.prompting.profiles import Profile
 from apollia_core.prompting.turns import Turn
+from apollia_core.schemas.reading import with_plain_types
 from apollia_core.toolcalls.dialects import Syntax
 from apollia_core.toolcalls.writing import write_calls, write_json
 from apollia_core.types import JsonSchema, ToolCall, ToolSpec
@@ -63,8 +64,10 @@ def _parameter(schema: JsonSchema, is_required: bool) -> JsonSchema:
     return description | schema | ({} if is_required else {"optional": True})
 
 
-def descriptor(tool: ToolSpec) -> dict[str, Any]:
+def descriptor(tool: ToolSpec, *, plain_types: bool = False) -> dict[str, Any]:
     """A tool in the shape that transformers hands to templates."""
     parameters = {"type": "object", "properties": {}} | tool.input_schema
+    if plain_types:
+        parameters = with_plain_types(parameters)
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}

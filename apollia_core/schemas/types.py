@@ -1,4 +1,4 @@
-"""Reads from a tool's schema which types a value may have, for syntaxes that do not quote strings."""
+"""Reads from a schema which plain schemas, and which types, a value may have."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from urllib.parse import unquote
 from apollia_core.types import JsonSchema, ToolSpec
 
 ANY_TYPE = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
+_NUMBERS = frozenset({"integer", "number"})
+_MOST_STEPS = 20_000  # Choices inside `allOf` multiply.
 _TYPE_NAMES = {
     str: "string",
     int: "integer",
@@ -25,7 +27,7 @@ def type_of(value: object) -> str:
 
 
 def follow(reference: str, root: JsonSchema) -> Any:
-    """What a local `$ref` points to. Any other reference allows everything."""
+    """What a local `$ref` points to. None for any other reference."""
     base, _, pointer = reference.partition("#")
     target: Any = root
     try:
@@ -33,51 +35,66 @@ def follow(reference: str, root: JsonSchema) -> Any:
             key = step.replace("~1", "/").replace("~0", "~")
             target = target[int(key) if isinstance(target, list) else key]
     except (LookupError, TypeError, ValueError):
-        return {}
-    return {} if base or pointer[:1] not in ("", "/") else target
+        return None
+    return None if base or pointer[:1] not in ("", "/") else target
 
 
 def alternatives(schema: Any, root: JsonSchema) -> list[JsonSchema]:
-    """The plain schemas that `schema` chooses between, through references and combinators."""
+    """The plain schemas that `schema` chooses between, through references and combinators.
+
+    Together they allow all that it does, and more only where keywords cannot be merged.
+    """
     found: list[JsonSchema] = []
-    followed: set[str] = set()
-    pending = [schema]
-    while pending:
-        node = pending.pop()
+    # What is merged so far, the schemas still to merge in, and the references that were followed.
+    pending: list[tuple[JsonSchema, tuple[Any, ...], frozenset[str]]] = [({}, (schema,), frozenset())]
+    for _ in range(_MOST_STEPS):
+        if not pending:
+            return found
+        merged, rest, followed = pending.pop()
+        if not rest:
+            names = merged.get("type")
+            found += [merged | {"type": name} for name in names] if isinstance(names, list) else [merged]
+            continue
+        node, rest = rest[0], rest[1:]
         if not isinstance(node, dict):
-            found += [{}] if node else []
+            pending += [] if node is False else [(merged, rest, followed)]
         elif isinstance(reference := node.get("$ref"), str):
-            if reference not in followed:
-                followed.add(reference)
-                pending.append(_both(follow(reference, root), _without(node, "$ref")))
-        elif keyword := next((key for key in ("anyOf", "oneOf") if isinstance(node.get(key), list)), None):
-            pending += [_both(_without(node, keyword), option) for option in reversed(node[keyword])]
+            target = None if reference in followed else follow(reference, root)
+            pending.append((merged, (target, _without(node, "$ref"), *rest), followed | {reference}))
         elif isinstance(node.get("allOf"), list):
-            merged = _without(node, "allOf")
-            for part in node["allOf"]:
-                if isinstance(part, dict) and isinstance(reference := part.get("$ref"), str):
-                    part = {} if reference in followed else follow(reference, root)
-                    followed.add(reference)
-                merged = _both(merged, part)
-            pending.append(merged)
-        elif isinstance(node.get("type"), list):
-            pending += [node | {"type": name} for name in reversed(node["type"])]
+            pending.append((merged, (_without(node, "allOf"), *node["allOf"], *rest), followed))
+        elif keyword := next((key for key in ("anyOf", "oneOf") if isinstance(node.get(key), list)), None):
+            common = _without(node, keyword)
+            pending += [(merged, (common, option, *rest), followed) for option in reversed(node[keyword])]
         else:
-            found.append(node)
-    return found
+            pending.append((_both(merged, node), rest, followed))
+    return [{}]
 
 
 def _without(schema: JsonSchema, keyword: str) -> JsonSchema:
     return {key: value for key, value in schema.items() if key != keyword}
 
 
-def _both(first: Any, second: Any) -> JsonSchema:
-    first, second = (schema if isinstance(schema, dict) else {} for schema in (first, second))
-    merged: JsonSchema = first | second
-    if "properties" in first and "properties" in second:
-        merged["properties"] = first["properties"] | second["properties"]
-    if "required" in first and "required" in second:
-        merged["required"] = [*first["required"], *second["required"]]
+def _both(first: JsonSchema, second: JsonSchema) -> JsonSchema:
+    merged = first | second
+    for keyword in first.keys() & second.keys():
+        one, other = first[keyword], second[keyword]
+        if keyword == "properties":
+            merged[keyword] = (
+                one | other | {name: {"allOf": [one[name], other[name]]} for name in one.keys() & other}
+            )
+        elif keyword == "items":
+            merged[keyword] = {"allOf": [one, other]}
+        elif keyword == "required":
+            merged[keyword] = [*one, *other]
+        elif keyword == "enum":
+            merged[keyword] = [value for value in one if value in other]
+        elif keyword == "type":
+            one, other = ({names} if isinstance(names, str) else set(names) for names in (one, other))
+            is_integer = one | other >= {"integer", "number"} and one & _NUMBERS and other & _NUMBERS
+            merged[keyword] = sorted(one & other | ({"integer"} if is_integer else set()))
+        elif keyword.startswith(("min", "exclusiveMin", "max", "exclusiveMax")):
+            merged[keyword] = (max if "min" in keyword.lower() else min)(one, other)
     return merged
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field
 
 from apollia_core.llm.request import Options
 from apollia_core.serve.bodies import Fields, Json, Objects, parameters, without_nulls
 from apollia_core.serve.parts import ApiError, unsupported
+from apollia_core.types import Effort
 
 # They concern billing, tracing or speed, and leave the reply as it is.
 _WITHOUT_EFFECT = {
@@ -39,6 +40,7 @@ _NEUTRAL: Json = {
     "web_search_options": None,
 }
 _ANY_OBJECT = {"type": "object", "additionalProperties": True}
+_EFFORTS: dict[str | None, Effort] = {"minimal": "low", "xhigh": "high", **{e: e for e in get_args(Effort)}}
 _MODES = ("auto", "none", "required")
 
 
@@ -63,7 +65,7 @@ class ChatRequest(Fields):
     max_completion_tokens: int | None = Field(default=None, ge=1)
     max_tokens: int | None = Field(default=None, ge=1)
     stop: Any = None
-    reasoning_effort: Literal["none"] | None = None  # A local model's reasoning has no levels.
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
     temperature: float | None = Field(default=None, ge=0, le=2)
     top_p: float | None = None
     presence_penalty: float | None = None
@@ -74,6 +76,7 @@ class ChatRequest(Fields):
     min_p: float | None = None
     repeat_penalty: float | None = None
     repetition_penalty: float | None = None
+    thinking_budget_tokens: int | None = None
     chat_template_kwargs: TemplateOptions = TemplateOptions()
 
     @classmethod
@@ -94,7 +97,9 @@ class ChatRequest(Fields):
             schema=_schema(self.response_format),
             max_tokens=min(limits, default=None),
             stop=self.stop,
-            thinking=False if self.reasoning_effort else self.chat_template_kwargs.enable_thinking,
+            thinking=False if self.reasoning_effort == "none" else self.chat_template_kwargs.enable_thinking,
+            reasoning_effort=_EFFORTS.get(self.reasoning_effort),
+            thinking_budget=self.thinking_budget_tokens,
             top_p=self.top_p,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,

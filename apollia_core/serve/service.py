@@ -7,7 +7,6 @@ from contextlib import aclosing
 from typing import Literal, Protocol
 
 from apollia_core.runtime import Runtime
-from apollia_core.schemas.validation import validator_for
 from apollia_core.serve import chat, embeddings, rerank
 from apollia_core.serve.parts import Part, failure
 from apollia_core.serve.settings import Settings
@@ -28,7 +27,6 @@ class RuntimeService:
     def __init__(self, runtime: Runtime, settings: Settings) -> None:
         self._runtime = runtime
         self._settings = settings
-        validator_for({})  # Imports jsonschema now, rather than while the first clients wait.
 
     async def answer(self, endpoint: Endpoint, body: bytes) -> AsyncGenerator[Part, None]:
         try:

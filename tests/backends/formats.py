@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pydantic import TypeAdapter
 
 adapter = functools.cache(TypeAdapter)
+EXTENSIONS = ("top_k", "min_p", "chat_template_kwargs", "thinking_budget_tokens", "thinking_token_budget")
 SIGNATURE = "U0lHTkVE"
 
 
@@ -133,7 +134,7 @@ class Chat(Format):
         assert path == "/v1/chat/completions"
         # Other servers' additions are outside OpenAI's types.
         messages = [{k: v for k, v in m.items() if k != "reasoning_content"} for m in body["messages"]]
-        own = {k: v for k, v in body.items() if k not in ("top_k", "min_p", "chat_template_kwargs")}
+        own = {k: v for k, v in body.items() if k not in EXTENSIONS}
         check_typed_dict(CompletionCreateParamsStreaming, own | {"messages": messages})
         assert all(re.fullmatch(r"[\w-]{1,64}", t["function"]["name"]) for t in body.get("tools", ()))
 

@@ -316,3 +316,48 @@ async def test_llama_server_gets_what_its_messages_endpoint_would_ignore(provide
     await connect("smollm2", llama_cpp_extensions=True).complete(HI, schema=schema, temperature=0)
     extra = provider.bodies[0]["extra_params"]
     assert (extra["temperature"], extra["response_format"]["json_schema"]["schema"]) == (0, schema)
+
+
+@pytest.mark.parametrize(
+    ("provider", "model", "effort", "budget"),
+    [
+        ("anthropic", "claude-opus-5", '"effort": "low"', '"budget_tokens": 1500'),
+        ("anthropic", "claude-haiku-4-5", '"budget_tokens": 4000', '"budget_tokens": 1500'),
+        ("openai", "gpt-6-sol", '"effort": "low"', None),
+        ("openai-chat", "gpt-5.2", '"reasoning_effort": "low"', None),
+        ("openai-chat", "qwen3", '"reasoning_effort": "low"', '"thinking_budget_tokens": 1500'),
+        ("vertex", "gemini-3.6-flash", '"thinkingLevel": "LOW"', '"thinkingBudget": 1500'),
+        ("vertex", "gemini-2.5-pro", '"thinkingBudget": 1024', '"thinkingBudget": 1500'),
+        ("ollama", "qwen3", '"think": "low"', None),
+    ],
+    indirect=["provider"],
+)
+async def test_an_effort_and_a_budget_are_sent_or_refused(provider, connect, model, effort, budget):
+    llm = connect(model)
+    await llm.complete(HI, reasoning_effort="low")
+    assert effort in json.dumps(provider.bodies[-1])
+    if budget:
+        await llm.complete(HI, thinking_budget=1500)
+        assert budget in json.dumps(provider.bodies[-1])
+    else:
+        with pytest.raises(ValueError, match="thinking_budget cannot be sent"):
+            await llm.complete(HI, thinking_budget=1500)
+
+
+@only("ollama", "openai-chat")
+@pytest.mark.parametrize("described", [True, False])
+async def test_a_server_that_only_enforces_a_schema_is_told_it_in_words(provider, connect, described):
+    provider.play(Reply("7"))
+    schema = {"type": "integer", "description": "In litres."}
+    await connect("qwen3").complete(HI, schema=schema, describe_schema=described)
+    assert ("In litres." in json.dumps(provider.bodies[0]["messages"])) == described
+
+
+@only("ollama")
+async def test_ollama_gets_a_plain_type_for_each_parameter(provider, llm):
+    def ship(to: Capital, limit: int | None):
+        """Ship it."""
+
+    await llm.complete(HI, tools=[ship])
+    parameters = provider.bodies[0]["tools"][0]["function"]["parameters"]["properties"]
+    assert [parameter["type"] for parameter in parameters.values()] == ["object", "integer"]

@@ -1,6 +1,8 @@
 import pytest
 
+from apollia_core.bench import scoring
 from apollia_core.bench.report.results import OURS, Report, Settings
+from apollia_core.bench.running import replies
 from apollia_core.bench.suites import accuracy
 from apollia_core.bench.workloads import bfcl
 from apollia_core.bench.workloads.bfcl_rules import is_right
@@ -72,8 +74,8 @@ def test_broken_and_unfitting_calls_count_against_the_schema_share():
         '<tool_call>[{"name": }]</tool_call>',
         "I cannot help.",
     ]
-    sample = accuracy.score([case(ACCEPTED)] * 5, [accuracy.read_as_card(t, cut_off=False) for t in texts])
-    assert (sample[accuracy.ACCURACY], sample[accuracy.CALLS], sample[accuracy.FITTING]) == (20, 4, 25)
+    sample = scoring.score([case(ACCEPTED)] * 5, [accuracy.read_as_card(t, cut_off=False) for t in texts])
+    assert (sample[scoring.ACCURACY], sample[scoring.CALLS], sample[scoring.FITTING]) == (20, 4, 25)
 
 
 def test_tuning_cases_lie_outside_the_sample():
@@ -84,11 +86,11 @@ def test_tuning_cases_lie_outside_the_sample():
 
 
 def test_a_second_run_reuses_the_replies_of_the_first(chat_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(accuracy, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(accuracy, "_MAX_TOKENS", 4)
+    monkeypatch.setattr(replies, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(replies, "MAX_TOKENS", 4)
     first, second = (Report("accuracy", Settings(model=str(chat_model))) for _ in range(2))
     accuracy.run(first, ["ours"], cases=1, tuning=True, in_flight=1)
-    monkeypatch.setattr(accuracy, "Runtime", None)
+    monkeypatch.setattr(accuracy, "Runtime", lambda *_, **__: None)
     accuracy.run(second, ["ours"], cases=1, tuning=True, in_flight=1)
     assert second.results == first.results
     assert second.results[0].system == OURS

@@ -90,7 +90,7 @@ def test_run_shows_calls_apart_and_escapes_controls(scripted):
 def test_standard_input_is_read_as_windows_saves_it_and_up_to_a_limit(scripted, monkeypatch):
     _, backend = scripted(["Yes."], "run", input="\ufeffUn café ?\r\nMerci.".encode())
     assert backend.requests[0].messages[-1]["content"] == "Un café ?\nMerci."
-    monkeypatch.setattr("apollia_core.schemas.validation.MAX_PROMPT_CHARACTERS", 10)
+    monkeypatch.setattr("apollia_core.schemas.limits.MAX_PROMPT_CHARACTERS", 10)
     result, backend = scripted([], "run", input="x" * 11)
     assert result.exit_code == 1 and "more than 10 characters" in result.stderr and not backend.requests
 

@@ -172,7 +172,7 @@ async def test_pre_empted_and_forced_replies_match_and_leave_every_cell_usable(
     asked = [ask(letters(n % 2, 90), letters(100 + n, 5 + 3 * n)) for n in range(14)]
     async with Runtime(models[architecture], cache_tokens=512, threads=1) as runtime:
         hold_back_until_queued(monkeypatch, len(asked))
-        responses = await runtime.llm.complete_many(asked, schema=schema, seed=1)
+        responses = await runtime.llm.complete_many(asked, schema=schema, describe_schema=False, seed=1)
         stats = runtime.stats()
         whole = await runtime.llm.complete(ask("t", letters(9, 470)), **GREEDY)
     assert sum(r.usage.prompt_tokens + r.usage.completion_tokens for r in responses) > 3 * 512
@@ -212,7 +212,7 @@ async def test_a_draft_can_be_rejected_at_every_position(models, logits, monkeyp
         [],
     )
 
-    def draft(_drafter, tokens, _guesses, _least_chance, limit):
+    def draft(_drafter, tokens, _guesses, _least_chance, limit, _likely):
         guess, position = truth[len(tokens) - plain.usage.prompt_tokens :][: min(6, limit)], next(wrong_at)
         if position < len(guess):
             guess[position] = FIRST_BYTE + ord("!")

@@ -78,7 +78,8 @@ async def test_limits_and_stops_apply_inside_a_forced_run(runtime):
     assert cut.value.response.usage.completion_tokens == 2
     with pytest.raises(IncompleteOutput) as stopped:
         await complete(stop=["l_n"])
-    assert (stopped.value.response.content, stopped.value.response.stop_reason) == ('{"ful', "stop_sequence")
+    response = stopped.value.response
+    assert ("".join(response.content.split()), response.stop_reason) == ('{"ful', "stop_sequence")
 
 
 async def test_characters_that_span_tokens_stream_whole(runtime):

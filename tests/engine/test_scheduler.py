@@ -85,7 +85,7 @@ def test_a_queue_of_ten_thousand_costs_the_scheduler_time_in_proportion(models, 
             closing(Context(model, 256, 3, 1, threading.Lock(), own_kernels=False)) as context,
         ):
             stats, vocabulary = Stats(), Vocabulary(model)
-            scheduler = Scheduler(context, open_cache(context, True), None, stats, print)
+            scheduler = Scheduler(context, open_cache(context, True), drafting.Drafter(), stats, print)
             prompts = (array("i", [3] * 20 + [n % 200, n // 200, 3]) for n in range(count))
             jobs = [Job(prompt, 99, vocabulary, None, None, TokenStream()) for prompt in prompts]
             start = time.thread_time()

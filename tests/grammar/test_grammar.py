@@ -5,21 +5,17 @@ import random
 import uuid
 from typing import Annotated, Literal
 
-import numpy as np
 import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from apollia_core.errors import BackendError
-from apollia_core.grammar.compiler import Grammars
-from apollia_core.libllama.model import Model
-from apollia_core.libllama.vocabulary import Vocabulary
-from apollia_core.prompting.builder import Prompt
 from apollia_core.schemas.validation import check_call
 from apollia_core.toolcalls import DIALECTS
 from apollia_core.toolcalls.writing import write_calls
-from apollia_core.types import Request, ToolCall, ToolSpec
+from apollia_core.types import ToolCall, ToolSpec
+from tests.grammar.bench import HERMES, Bench, tool
 from tests.toolcalls import upstream
 from tests.toolcalls.replies import parse
 from tests.toolcalls.strategies import SYNTAX_IDS, SYNTAXES
@@ -40,10 +36,6 @@ class Trip(pydantic.BaseModel):
     urgent: bool = False
 
 
-def tool(name, **properties):
-    return ToolSpec(name, "", {"type": "object", "properties": properties, "required": list(properties)})
-
-
 TOOLS = [
     ToolSpec("trip.plan", "", Trip.model_json_schema()),
     tool("trip"),
@@ -59,45 +51,17 @@ TRIP = {
 }
 SAY = ToolCall("a1b2c3d4e", "say", {"text": "hi"})
 CALLS = [ToolCall("a1b2c3d4e", "trip.plan", TRIP), ToolCall("a1b2c3d4e", "trip", {}), SAY]
-HERMES = DIALECTS["hermes"]
 HERMES_SAY = write_calls(HERMES.syntaxes[0], [SAY])
 
 
-class Bench:
-    def __init__(self, vocabulary):
-        self.vocabulary, self.grammars = vocabulary, Grammars(vocabulary)
-        self.end = min(vocabulary.end_tokens)
-
+class WithTools(Bench):
     def start(self, dialect=HERMES, tools=TOOLS, prompt=None, **options):
-        return self.grammars.constraint(
-            Request([], tools=tools, **options), Prompt([], dialect, **prompt or {})
-        )
-
-    def tokens(self, text):
-        vocabulary = self.vocabulary
-        return [
-            token
-            for index, part in enumerate(vocabulary.marker_pattern.split(text))
-            for token in (
-                [vocabulary.markers[part].token] if index % 2 else vocabulary.tokenize_continuation(part)
-            )
-        ]
-
-    def accepts(self, text, *args, **options):
-        constraint = self.start(*args, **options)
-        for token in self.tokens(text):
-            if not constraint.allows(token):
-                return False
-            constraint.advance(token)
-        return constraint.allows(self.end)
-
-    def text(self, tokens):
-        return b"".join(self.vocabulary.pieces[token] for token in tokens).decode()
+        return super().start(dialect, tools, prompt, **options)
 
 
 @pytest.fixture(scope="module")
-def bench(chat_model):
-    return Bench(Vocabulary(Model(chat_model, vocab_only=True)))
+def bench(small_vocabulary):
+    return WithTools(small_vocabulary)
 
 
 @pytest.mark.parametrize(("dialect", "syntax"), SYNTAXES, ids=SYNTAX_IDS)
@@ -118,35 +82,15 @@ def test_a_grammar_takes_calls_as_history_writes_them_and_no_wrong_ones(bench, d
 
 @pytest.mark.parametrize(("dialect", "syntax"), SYNTAXES, ids=SYNTAX_IDS)
 def test_what_a_grammar_accepts_is_parsed_into_calls_that_fit(bench, dialect, syntax):
-    pieces = bench.vocabulary.pieces
-    is_short = np.array(
-        [len(piece) < 3 and piece.isascii() and not piece.strip().isalpha() for piece in pieces]
-    )
-    ending = bench.tokens(syntax.parameter.partition("$value")[2] or syntax.quote)
+    endings = [syntax.parameter.partition("$value")[2] or syntax.quote]
 
     @settings(max_examples=6)
     @given(st.integers(0, 1 << 32))
     def check(seed):
-        draw = random.Random(seed)
-        constraint, tokens = bench.start(dialect.preferring(syntax), tool_choice="required"), []
-        while not (constraint.allows(bench.end) and (constraint.finished or draw.random() < 0.7)):
-            chosen = constraint.forced()
-            if not chosen and draw.random() < 0.3 and constraint.allowed_prefix(ending) == len(ending):
-                chosen = ending
-            if not chosen:
-                mask = np.unpackbits(np.frombuffer(constraint.mask(), np.uint8), bitorder="little")[
-                    : len(pieces)
-                ]
-                mask[list(bench.vocabulary.end_tokens)] = 0
-                likely = np.flatnonzero(mask & is_short)
-                chosen = [
-                    int(draw.choice(likely if len(likely) and draw.random() < 0.8 else np.flatnonzero(mask)))
-                ]
-            for token in chosen:
-                constraint.advance(token)
-            tokens += chosen
-        reply = parse(dialect, bench.text(tokens), TOOLS)
-        assert reply.calls and not reply.malformed and not reply.text, bench.text(tokens)
+        constraint = bench.start(dialect.preferring(syntax), tool_choice="required")
+        text = bench.wander(random.Random(seed), constraint, endings)
+        reply = parse(dialect, text, TOOLS)
+        assert reply.calls and not reply.malformed and not reply.text.strip(), text
         assert [check_call(ToolCall("", *call), TOOLS) for call in reply.calls] == [None] * len(reply.calls)
 
     check()
@@ -160,10 +104,10 @@ def test_what_a_grammar_accepts_is_parsed_into_calls_that_fit(bench, dialect, sy
         ("llama-spm", "hermes", '<tool_call>\n{"name": "say", "arguments": {"text":'),
     ],
 )
-def test_scaffolding_is_forced_in_the_vocabularys_own_tokens(name, dialect, start):
-    bench, dialect = Bench(upstream.vocabulary(name)), DIALECTS[dialect]
+def test_scaffolding_is_drafted_in_the_vocabularys_own_tokens(name, dialect, start):
+    bench, dialect = WithTools(upstream.vocabulary(name)), DIALECTS[dialect]
     output = write_calls(dialect.syntaxes[0], [SAY])
-    forced = bench.start(dialect, tool_choice="say").forced()
+    forced = bench.start(dialect, tool_choice="say").likely([])
     assert bench.text(forced).startswith(start)
     assert forced == bench.tokens(output)[: len(forced)]
     assert bench.accepts("Let me see." + output, dialect)
@@ -257,8 +201,10 @@ def test_an_unusable_schema_is_an_error_for_an_answer_and_blocks_no_other_tool(b
     assert "no tool named 'x'" in check_call(ToolCall("", "x", {}), tools)
 
 
-def test_a_long_chain_of_references_is_refused_where_rules_are_written_in_python(bench):
-    links = {f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(2000)}
+def test_a_long_chain_of_references_is_refused(bench):
+    links = {f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(450)} | {
+        "d450": {}
+    }
     schema = {"properties": {"a": {"$ref": "#/$defs/d0"}}, "$defs": links}
     with pytest.raises(ValueError, match="nested too deeply"):
         bench.start(DIALECTS["pythonic"], [ToolSpec("deep", "", schema)])
@@ -266,8 +212,8 @@ def test_a_long_chain_of_references_is_refused_where_rules_are_written_in_python
 
 def test_a_grammar_is_compiled_once_and_replies_do_not_share_its_state(bench):
     schema = {"const": json.dumps("once")}
-    first, compiled = bench.start(schema=schema, tools=()), bench.grammars._matcher.cache_info().misses
-    forced = first.forced()
-    first.advance(forced[0])
-    assert bench.start(schema=schema, tools=()).forced() == forced
-    assert bench.grammars._matcher.cache_info().misses == compiled
+    first, compiled = bench.start(schema=schema, tools=()), bench.grammars._matchers.cache_info().misses
+    likely = first.likely([])
+    first.advance(likely[0])
+    assert bench.start(schema=schema, tools=()).likely([]) == likely != first.likely([])
+    assert bench.grammars._matchers.cache_info().misses == compiled

@@ -18,7 +18,7 @@ def anyio_backend():
     return "asyncio"
 
 
-async def test_each_step_evaluates_only_its_new_tokens(chat_model):
+async def test_each_step_evaluates_only_its_new_tokens(tool_model):
     readings = iter(range(100))
     steps = []
 
@@ -31,7 +31,7 @@ async def test_each_step_evaluates_only_its_new_tokens(chat_model):
         if isinstance(event, StepFinished):
             steps.append(event.response.usage)
 
-    async with Runtime(model=chat_model) as runtime:
+    async with Runtime(model=tool_model) as runtime:
         ctx = runtime.context(tools=[read_gauge], on_event=note)
         history = Conversation()
         while len(steps) < 12:

@@ -377,3 +377,14 @@ async def test_a_closed_context_refuses_work(scripted):
     await ctx.aclose()
     with pytest.raises(ApolliaError, match="closed"):
         await react(ctx, "s", "u")
+
+
+async def test_call_markup_after_the_repeat_guard_is_no_answer():
+    def fail():
+        raise OSError
+
+    calls = [call("fail") for number in range(3)]
+    backend = ScriptedBackend([*calls, '<tool>[{"name": "fail", "arguments": {}}]</tool>'])
+    async with Runtime(backends={"scripted": backend}) as runtime:
+        with pytest.raises(IncompleteOutput, match="a call in place of its answer"):
+            await react(runtime.context(tools=[fail]), "", "Go.")

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import gguf
-import jsonschema
 import numpy as np
 import psutil
 import pytest
@@ -16,7 +15,7 @@ from apollia_core.errors import BackendError, ContextOverflow, ModelLoadError
 from apollia_core.harness.mcp.connection import _list_tools
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
-from apollia_core.schemas.validation import MAX_ARGUMENT_DEPTH, MAX_SCHEMA_DEPTH, validator_for
+from apollia_core.schemas.limits import MAX_ARGUMENT_DEPTH, MAX_SCHEMA_DEPTH
 from apollia_core.types import ToolSpec
 from tests.backends.formats import Reply
 from tests.backends.server import Provider, Raw
@@ -107,24 +106,6 @@ async def test_nesting_right_up_to_the_limits_works(runtime):
     tools = [{"name": "f", "description": "", "input_schema": schema}]
     for messages, offered in [(HI, tools), (calling(nested(1, MAX_ARGUMENT_DEPTH, "a")), None)]:
         assert (await runtime.llm.complete(messages, tools=offered, max_tokens=1)).usage.prompt_tokens
-
-
-@pytest.mark.parametrize(
-    "keyword", ["$id", "$anchor", "$defs", "prefixItems", "items", "type", "required", "maxLength", "title"]
-)
-def test_the_flat_meta_schema_judges_as_the_published_one(keyword):
-    def accepts(check, schema):
-        try:
-            check(schema)
-        except (ValueError, jsonschema.SchemaError):
-            return False
-        return True
-
-    values = [-1, 1, True, "string", "#?", [], ["a", "a"], [{}], {"a": {}}, {"a": 1}, {"type": 1}]
-    schemas = [{"properties": {"inner": {"anyOf": [{keyword: value}]}}} for value in values]
-    expected = [accepts(jsonschema.Draft202012Validator.check_schema, schema) for schema in schemas]
-    assert [accepts(validator_for, schema) for schema in schemas] == expected
-    assert set(expected) == {True, False}
 
 
 async def test_a_template_that_loops(tmp_path):

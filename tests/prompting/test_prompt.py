@@ -198,3 +198,9 @@ def test_a_profile_is_recognised_and_the_user_can_choose_another(model, vocabula
     assert "<note>Costs $name.</note>" in text(Profile(result="<$name>$text</$name>"))
     with pytest.raises(ValueError, match=r"unknown profile 'other'.*smollm2"):
         text("other")
+
+
+def test_an_html_tag_does_not_end_a_reply():
+    qwen, llama = upstream.vocabulary("qwen2"), upstream.vocabulary("llama-spm")
+    assert b"</s>" in qwen.pieces and b"</s>" not in map(qwen.piece, qwen.end_tokens)
+    assert b"</s>" in map(llama.piece, llama.end_tokens)

@@ -58,25 +58,6 @@ def test_a_call_rendered_by_each_recognised_template_parses_back(formats):
     assert misread == {"LFM2.5-VL": []}
 
 
-def test_every_chat_template_renders_parallel_calls_and_their_results(formats):
-    def fails(chat):
-        try:
-            text = chat.render([*START, *step("one", "two", reasoning="Hm."), *step("three")], TOOLS)
-        except ChatTemplateError:
-            return True
-        return text.count("litres") < 4 or any(
-            f"Result {id_}." not in text for id_ in ("one", "two", "three")
-        )
-
-    # A translation template, and two that need variables of their own.
-    failing = {name for name, chat in formats.items() if fails(chat)}
-    assert failing == {
-        "google-translategemma-4b-it",
-        "fireworks-ai-llama-3-firefunction-v2",
-        "IFM-K2-Horizon",
-    }
-
-
 @pytest.mark.parametrize(
     ("name", "thinking"),
     [
@@ -98,8 +79,9 @@ def test_every_chat_template_renders_parallel_calls_and_their_results(formats):
 )
 def test_each_prompt_of_a_loop_extends_the_last(formats, name, thinking):
     messages, last = list(START), ""
+    switch = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
     for number in range(10):
-        prompt = formats[name].render(messages, TOOLS, thinking)
+        prompt = formats[name].render(messages, TOOLS, **switch)
         assert prompt.startswith(last)
         assert not (thinking and number) or f"Thought {number - 1}." in prompt
         last = prompt

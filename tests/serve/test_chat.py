@@ -167,7 +167,7 @@ def asking(part):
         ({"modalities": ["audio"]}, "modalities"),
         ({"functions": [{"name": "a"}]}, "functions"),
         ({"web_search_options": {}}, "web_search_options"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"reasoning_effort": "utmost"}, "reasoning_effort"),
         ({"mirostat": 2}, "mirostat"),
         ({"chat_template_kwargs": {"style": "terse"}}, "chat_template_kwargs.style"),
         ({"temperature": "hot"}, "temperature"),

@@ -15,14 +15,14 @@ from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.machine import cache_root
 
 _VOCABULARIES = {
-    f"ggml-vocab-{name}.gguf" for name in ("qwen35", "llama-bpe", "llama-spm", "gemma-4", "phi-3")
+    f"ggml-vocab-{name}.gguf" for name in ("qwen2", "qwen35", "llama-bpe", "llama-spm", "gemma-4", "phi-3")
 }
 
 
 @functools.cache
 def folder():
     version = importlib.metadata.version("llama-cpp-python")
-    target = cache_root() / "tests" / f"llama-cpp-python-{version}"
+    target = cache_root() / "tests" / f"llama-cpp-python-{version}-{len(_VOCABULARIES)}"
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{target}.lock"), tempfile.TemporaryDirectory(dir=target.parent) as work:
         if not target.exists():

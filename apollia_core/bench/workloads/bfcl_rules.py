@@ -33,7 +33,7 @@ def is_right(case: Case, calls: Sequence[Call]) -> bool:
 def _arguments_match(arguments: dict[str, Any], accepted: dict[str, list[Any]], schema: JsonSchema) -> bool:
     return (
         _has_the_keys(arguments, accepted)
-        and set(schema["required"]) <= set(arguments) <= set(schema["properties"])
+        and set(schema.get("required", ())) <= set(arguments) <= set(schema["properties"])
         and all(
             _value_matches(v, accepted[name], schema["properties"][name]) for name, v in arguments.items()
         )

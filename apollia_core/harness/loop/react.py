@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
@@ -21,7 +22,7 @@ from apollia_core.harness.toolbox import DEFAULT_TIMEOUT, ToolSource
 from apollia_core.harness.tools.tool import in_thread
 from apollia_core.llm.request import Options
 from apollia_core.llm.schema import output_schema
-from apollia_core.types import LlmResponse
+from apollia_core.types import Default, LlmResponse
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -30,9 +31,12 @@ Model = TypeVar("Model", bound="BaseModel")
 
 Task: TypeAlias = str | list[Any] | None
 
+DEFAULT_TEMPERATURE = Default(0.3)
 _REPEATS = 3  # of a result, of a failure, or of an answer that does not fit its schema
 _DEFAULT_ADVICE = Advice()
 _ASK_FOR_ANSWER = "These calls keep giving the same results. Give your final answer now, from what you have."
+_CALL = re.compile(r'\A\s*<\S*\s*\[?\s*\{\s*"name"\s*:')
+_CALLED_INSTEAD = "the model wrote a call in place of its answer"
 _ASK_FOR_JSON = "Now give your final answer as JSON."
 _ASK_AGAIN = "Your answer was not accepted: {}\nCorrect it, and give the whole JSON again."
 
@@ -51,7 +55,7 @@ async def react(
     tools: Iterable[ToolSource] | None = None,
     max_steps: int = 15,
     max_repeats: int | None = 10,
-    temperature: float | None = 0.3,
+    temperature: float | None = DEFAULT_TEMPERATURE,
     history: Conversation | None = None,
     schema: Mapping[str, Any] | type[BaseModel] | None = None,
     tool_choice: str = "auto",
@@ -126,6 +130,8 @@ async def react(
         for step in range(1, max_steps + 1):
             response = await model.ask(step, **ask)
             if not response.tool_calls and not response.malformed_calls:
+                if step > 1 and ask["tool_choice"] == "none" and _CALL.search(response.content):
+                    raise IncompleteOutput(_CALLED_INSTEAD, response)  # It spelled the refused markup anew.
                 window.add(response.message)
                 break
             await play(turn := Turn.of(step, response))
@@ -160,7 +166,7 @@ async def react(
         step, tries = step + 1, tries + 1
         response = await model.ask(step, tool_choice="none", schema=schema)
         if response.tool_calls or response.malformed_calls:
-            raise IncompleteOutput("the model wrote a call in place of its answer", response)
+            raise IncompleteOutput(_CALLED_INSTEAD, response)
         window.add(response.message)
         misfit = model.misfit
     return response.parsed

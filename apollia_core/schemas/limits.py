@@ -1,0 +1,34 @@
+"""The limits on what a request holds."""
+
+from __future__ import annotations
+
+import math
+
+from apollia_core.types import JsonSchema
+
+MAX_PROMPT_CHARACTERS = 50_000_000  # Over ten million tokens.
+MAX_SCHEMA_DEPTH = 100
+MAX_REFERENCE_DEPTH = 1000
+MAX_SCHEMA_VALUES = 200_000
+MAX_ARGUMENT_DEPTH = 256  # The tool-call parser's, so that any call that it reads can be sent back.
+
+_CONTAINERS = (dict, list, tuple)
+
+
+def check_nesting(value: object, what: str, max_depth: int, max_values: float = math.inf) -> None:
+    """Refuse JSON data that would exhaust the stack of what reads it next. A cycle is too deep."""
+    pending, values = [(value, 1)], 0
+    while pending:
+        container, depth = pending.pop()
+        if not isinstance(container, _CONTAINERS):
+            continue
+        if depth > max_depth:
+            raise ValueError(f"{what} is nested more than {max_depth} levels deep")
+        if (values := values + len(container)) > max_values:
+            raise ValueError(f"{what} holds more than {max_values:,} values")
+        items = container.values() if isinstance(container, dict) else container
+        pending += [(item, depth + 1) for item in items if isinstance(item, _CONTAINERS)]
+
+
+def check_schema_size(schema: JsonSchema) -> None:
+    check_nesting(schema, "the schema", MAX_SCHEMA_DEPTH, MAX_SCHEMA_VALUES)
