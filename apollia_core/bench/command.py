@@ -25,6 +25,8 @@ SUITES = {
     "gpu": "64 sampled streams, for a GPU.",
     "stream": "TokenStream against anyio's memory stream.",
     "accuracy": "Tool calls on the Berkeley Function Calling Leaderboard's cases.",
+    "fidelity": "Whether grammars leave valid replies as the model wrote them.",
+    "extraction": "schema= on messy invoices and letters.",
     "parser": "The streaming tool-call parser.",
     "index": "The vector index.",
     "embed": "Embedding throughput.",
