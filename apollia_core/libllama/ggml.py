@@ -54,6 +54,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "get_data": (c_void_p, c_void_p),
     "get_name": (c_void_p, c_void_p),
     "nelements": (c_int64, c_void_p),
+    "rms_norm": (c_void_p, c_void_p, c_void_p, c_float),
+    "reshape_1d": (c_void_p, c_void_p, c_void_p, c_int64),
+    "mul": (c_void_p, c_void_p, c_void_p, c_void_p),
+    "mul_inplace": (c_void_p, c_void_p, c_void_p, c_void_p),
     "mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
     "mul_mat_id": (c_void_p, c_void_p, c_void_p, c_void_p, c_void_p),
     "flash_attn_ext_add_sinks": (None, c_void_p, c_void_p),
@@ -90,6 +94,9 @@ def op_numbers() -> dict[str, int]:
             "dense": graph.node("mul_mat", floats, floats),
             "experts": graph.node("mul_mat_id", floats, floats, ints),
             "attention": graph.node("flash_attn_ext_rows", floats, halves, halves, None, None, 1, 0, 0),
+            "norm": graph.node("rms_norm", floats, 0),
+            "times": graph.node("mul", floats, floats),
+            "idle": graph.node("reshape_1d", floats, 1),  # ggml skips it, and its barrier
             "custom": graph.node("custom_4d", Type.F32, 1, 1, 1, 1, None, 0, None, 1, None),
         }
         return {name: operation_of(node) for name, node in nodes.items()}

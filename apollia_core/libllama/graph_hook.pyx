@@ -30,6 +30,7 @@ cdef extern from "<stdbool.h>":
 cdef enum:
     F32 = 0
     F16 = 1
+    Q8_0 = 8  # as a type of KV cache
     I32 = 26
     TYPES = 64  # More than ggml has.
     OP_NONE = 0
@@ -58,7 +59,7 @@ cdef struct CustomParams:
     CustomFunction function
     int tasks
     void *hook
-    float scale  # Ours: ggml reads only the fields above.
+    float scale  # Or a norm's epsilon. Ours: ggml reads only the fields above.
     double work
 
 cdef struct AttentionParams:
@@ -67,6 +68,7 @@ cdef struct AttentionParams:
 cdef union Params:
     int32_t words[16]
     AttentionParams attention
+    float epsilon
 
 cdef struct Tensor:  # ggml_tensor; `matches_layout` checks it against the loaded library.
     int type
@@ -92,14 +94,15 @@ cdef struct Scratch:
 cdef struct Hook:
     const apollia_kernels *kernels
     BufferIsHost buffer_is_host
-    int attention_op, dense_op, experts_op, custom_op, threads
+    int attention_op, dense_op, experts_op, norm_op, times_op, idle_op, custom_op, threads
     bint multiplies
     bint is_coarse  # The model's products round their inputs far more than attention in integers does.
     char is_slower[TYPES][2][2]  # By whether the weights are experts, and whether there is only one token.
     Scratch attention, matmul
-    size_t adopted
+    size_t adopted, fused
     double work[<int>OUTCOMES][TYPES]  # Multiplications so far.
     void *key_buffer
+    Tensor *last_visited
 
 
 cdef bint reserve(Scratch *scratch, size_t size) noexcept nogil:
@@ -134,7 +137,8 @@ cdef apollia_attention attention_of(const Tensor *node, float scale) noexcept no
     a.q_row, a.q_head, a.q_slice = q.nb[1], q.nb[2], q.nb[3]
     a.k_cell, a.k_head, a.v_cell, a.v_head = k.nb[1], k.nb[2], v.nb[1], v.nb[2]
     a.mask_row, a.mask_slice = mask.nb[1], mask.nb[3]
-    a.scale = scale
+    a.scale, a.in_bytes = scale, k.type == Q8_0
+    a.may_round = False
     return a
 
 
@@ -163,7 +167,7 @@ cdef apollia_thread thread_of(Hook *hook, Scratch *scratch, int index, int count
 cdef void run_attention(Tensor *node, int thread, int threads, void *user_data) noexcept nogil:
     cdef Hook *hook = <Hook *>user_data
     cdef apollia_attention a = attention_of(node, custom_params(node).scale)
-    a.may_round = hook.is_coarse
+    a.may_round = hook.is_coarse or a.in_bytes
     if thread < hook.threads:
         hook.kernels.attention(&a, thread_of(hook, &hook.attention, thread, threads))
 
@@ -173,6 +177,17 @@ cdef void run_matmul(Tensor *node, int thread, int threads, void *user_data) noe
     cdef apollia_matmul m = matmul_of(node)
     if thread < hook.threads:
         hook.kernels.matmul(&m, thread_of(hook, &hook.matmul, thread, threads))
+
+
+cdef void run_norm(Tensor *node, int thread, int threads, void *user_data) noexcept nogil:
+    cdef Tensor *rows = node.src[0]
+    cdef int64_t i, count = node.ne[1] * node.ne[2]
+    for i in range(count * thread // threads, count * (thread + 1) // threads):
+        (<Hook *>user_data).kernels.normalise(
+            <float *>(rows.data + i % node.ne[1] * rows.nb[1] + i // node.ne[1] * rows.nb[2]),
+            <float *>node.src[1].data, node.ne[0], custom_params(node).scale,
+            <float *>node.data + i * node.ne[0],
+        )
 
 
 cdef bint is_head_size(int64_t size) noexcept nogil:
@@ -190,8 +205,8 @@ cdef bint supports_attention(const Tensor *node) noexcept nogil:
         and node.params.attention.max_bias == 0 and node.params.attention.soft_cap == 0
         and (node.src[4] == NULL or node.src[4].type == F32)
         and node.src[6] == NULL  # Nothing newer than this code.
-        and q.type == F32 and k.type == F16 and v.type == F16
-        and q.nb[0] == 4 and k.nb[0] == 2 and v.nb[0] == 2
+        and q.type == F32 and k.type in (F16, Q8_0) and v.type == k.type
+        and q.nb[0] == 4 and k.nb[0] == v.nb[0] == (2 if k.type == F16 else 34)
         and is_head_size(k.ne[0]) and is_head_size(v.ne[0])
         and k.ne[1] == v.ne[1] and k.ne[2] == v.ne[2] and k.ne[3] == 1 and v.ne[3] == 1
         and q.ne[1] > 0 and q.ne[2] % k.ne[2] == 0
@@ -258,10 +273,30 @@ cdef Outcome prepare_matmul(Hook *hook, const Tensor *node) noexcept nogil:
     return TAKEN if reserve(&hook.matmul, hook.kernels.matmul_scratch(&m, hook.threads)) else NO_MEMORY
 
 
+cdef void fuse_norm(Hook *hook, Tensor *norm, Tensor *times) noexcept nogil:
+    """ggml lets a product overwrite a norm only if nothing else reads it, so the norm can do both."""
+    cdef Tensor *gains = times.src[1]
+    cdef CustomParams params = CustomParams(run_norm, ALL_THREADS, hook, norm.params.epsilon, 0)
+    if (
+        norm.op == hook.norm_op and times.data == norm.data and norm.view_src == NULL
+        and norm.src[0].type == F32 and norm.src[0].nb[0] == 4 and norm.src[1] == NULL
+        and norm.ne[0] % APOLLIA_HEAD_STEP == 0 and norm.ne[3] == 1
+        and gains.type == F32 and gains.op == OP_NONE
+        and gains.ne[0] == norm.ne[0] and gains.ne[1] * gains.ne[2] * gains.ne[3] == 1
+    ):
+        memcpy(&norm.params, &params, sizeof(params))
+        norm.op, norm.src[1], times.op = hook.custom_op, gains, hook.idle_op
+        hook.fused += 1
+
+
 cdef c_bool visit(Tensor *node, c_bool _ask, void *user_data) noexcept nogil:
     cdef Hook *hook = <Hook *>user_data
     cdef CustomParams params = CustomParams(NULL, ALL_THREADS, hook, node.params.attention.scale, 0)
     cdef Outcome outcome = TAKEN
+    # With no other backend, two nodes in a row run in one piece, so the first has not run yet.
+    if node.op == hook.times_op and node.src[0] == hook.last_visited and hook.multiplies:
+        fuse_norm(hook, node.src[0], node)
+    hook.last_visited = node
     if node.op == hook.attention_op:
         outcome, params.function = prepare_attention(hook, node), run_attention
         params.work = <double>node.ne[1] * node.ne[2] * node.ne[3] * (node.src[0].ne[0] + node.ne[0])
@@ -295,6 +330,7 @@ cdef class GraphHook:
         self.hook.buffer_is_host = <BufferIsHost>buffer_is_host
         self.hook.attention_op, self.hook.custom_op = ops["attention"], ops["custom"]
         self.hook.dense_op, self.hook.experts_op = ops["dense"], ops["experts"]
+        self.hook.norm_op, self.hook.times_op, self.hook.idle_op = ops["norm"], ops["times"], ops["idle"]
         self.hook.multiplies = matmul and self.hook.kernels.matmul != NULL
         self.hook.threads = threads
 
@@ -331,6 +367,11 @@ cdef class GraphHook:
     def adopted(self):
         """How many nodes have been rewritten."""
         return self.hook.adopted
+
+    @property
+    def fused(self):
+        """How many norms have been joined with their gains."""
+        return self.hook.fused
 
     @property
     def key_buffer(self):

@@ -19,7 +19,7 @@ cdef extern from "engine/kernels.h" nogil:
         int64_t slices, rows, heads, kv_heads, key_size, value_size, columns, cell_count
         size_t q_row, q_head, q_slice, k_cell, k_head, v_cell, v_head, mask_row, mask_slice
         float scale
-        bint may_round
+        bint may_round, in_bytes
 
     ctypedef struct apollia_matmul:
         const char *weights
@@ -41,6 +41,7 @@ cdef extern from "engine/kernels.h" nogil:
         int (*depth_step)(int) noexcept nogil
         size_t (*matmul_scratch)(const apollia_matmul *, int) noexcept nogil
         void (*matmul)(const apollia_matmul *, apollia_thread) noexcept nogil
+        void (*normalise)(const float *, const float *, int64_t, float, float *) noexcept nogil
         float (*maximum)(const float *, int64_t) noexcept nogil
         void (*exponentials)(const float *, int64_t, float, float, float *) noexcept nogil
         void (*block_sums)(const float *, int64_t, float, float *) noexcept nogil

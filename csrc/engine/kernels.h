@@ -28,6 +28,7 @@ typedef struct {
     size_t q_row, q_head, q_slice, k_cell, k_head, v_cell, v_head, mask_row, mask_slice;
     float scale;
     int may_round; /* to 16-bit integers, which adds about as much error as the f16 cache has */
+    int in_bytes;  /* K and V are Q8_0, not f16 */
 } apollia_attention;
 
 /* out[token][slot][row] = weights[choices[token][slot]][row] . input[token][slot]
@@ -62,6 +63,8 @@ typedef struct {
     int (*depth_step)(int type);
     size_t (*matmul_scratch)(const apollia_matmul *, int most_threads);
     void (*matmul)(const apollia_matmul *, apollia_thread);
+    /* out = row / sqrt(mean(row^2) + epsilon) * gains, for a size that is a multiple of APOLLIA_HEAD_STEP */
+    void (*normalise)(const float *row, const float *gains, int64_t size, float epsilon, float *out);
 } apollia_kernels;
 
 /* The tables that this CPU can run, fastest first. The last is the portable one, and then comes NULL. */

@@ -54,6 +54,8 @@ static __m512i dot_pairs_of(Register sums, Register a, Register b) {
 #define _mm512_cvtps_epi32(a) UNARY(R(a), EACH(halves, 2, _mm256_cvtps_epi32(x_.half_floats[i])).whole)
 #define _mm512_cvtph_ps(a) ({ const Register h_ = LOW(a); EACH(half_floats, 2, _mm256_cvtph_ps(h_.groups[i])).whole_floats; })
 #define _mm512_cvtepu16_epi32(a) UNARY(LOW(a), EACH(i32, 16, (uint16_t)x_.i16[i]).whole)
+#define _mm512_cvtepi8_epi16(a) UNARY(LOW(a), EACH(i16, 32, x_.i8[i]).whole)
+#define _mm512_cvtepi8_epi32(a) UNARY((Register){.groups = {a}}, EACH(i32, 16, x_.i8[i]).whole)
 #define _mm512_cvtepi32_epi16(a) UNARY(R(a), EACH(i16, 16, (int16_t)x_.i32[i]).halves[0])
 #define _mm512_cvtsepi32_epi8(a) UNARY(R(a), EACH(i8, 16, x_.i32[i] < -128 ? -128 : x_.i32[i] > 127 ? 127 : x_.i32[i]).groups[0])
 #define _mm512_movepi32_mask(a) UNARY(R(a), _mm256_movemask_ps(x_.half_floats[0]) | _mm256_movemask_ps(x_.half_floats[1]) << 8)

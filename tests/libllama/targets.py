@@ -14,6 +14,7 @@ from apollia_core.libllama import ggml, kernels, simd
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
+Q8_0 = gguf.GGMLQuantizationType.Q8_0
 NATIVE = simd.runnable_targets()
 EMULATED = [name for name in ("avx512-vnni", "avx-vnni", "neon-dot") if name not in NATIVE]
 
@@ -50,18 +51,32 @@ class Attention(NamedTuple):
     mask: np.ndarray
     sinks: np.ndarray | None = None
 
+    @property
+    def in_bytes(self):
+        """Whether `k` and `v` are the bytes of Q8_0 rows."""
+        return self.k.dtype == np.uint8
+
+    @property
+    def cache(self):
+        return [gguf.dequantize(x, Q8_0) if self.in_bytes else x for x in (self.k, self.v)]
+
     def node(self, graph):
-        operands = map(graph.tensor, self[:4])
+        k, v = (
+            graph.weights(stored, Q8_0, x.shape[2]) if self.in_bytes else graph.tensor(x)
+            for stored, x in zip((self.k, self.v), self.cache, strict=True)
+        )
+        operands = graph.tensor(self.q), k, v, graph.tensor(self.mask)
         node = graph.node("flash_attn_ext_rows", *operands, None, self.q.shape[2] ** -0.5, 0.0, 0.0)
         if self.sinks is not None:
             ggml.function("flash_attn_ext_add_sinks")(node, graph.tensor(self.sinks))
         return node
 
     def for_driver(self):
-        return "attention", (*self.q.shape[:2], *self.k.shape, self.v.shape[2]), self
+        k, v = self.cache
+        return "attention", (*self.q.shape[:2], *k.shape, v.shape[2], int(self.in_bytes)), self
 
     def exact(self):
-        k, v = (np.repeat(x, len(self.q) // len(x), 0).astype(float) for x in (self.k, self.v))
+        k, v = (np.repeat(x, len(self.q) // len(x), 0).astype(float) for x in self.cache)
         scores = self.q @ k.transpose(0, 2, 1) * self.q.shape[2] ** -0.5 + self.mask
         weights = np.exp(scores - (top := scores.max(-1, keepdims=True)))
         sinks = 0 if self.sinks is None else np.exp(self.sinks[:, None, None] - top)
@@ -73,7 +88,7 @@ def in_llama_cpp(operation):
         return graph.compute(operation.node(graph), 1)
 
 
-def in_this_process(target, model_type=gguf.GGMLQuantizationType.Q8_0):
+def in_this_process(target, model_type=Q8_0):
     def run(operation, threads):
         with ggml.Graph(32 << 20) as graph:
             hook = kernels.new_hook(threads, target=target)

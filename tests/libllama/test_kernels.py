@@ -62,6 +62,16 @@ def assert_closer_than_the_cache_is(attention, ours):
     np.testing.assert_allclose(ours, exact, atol=0.01)
 
 
+@pytest.mark.parametrize(("rows", "key_size", "value_size"), [(1, 64, 64), (9, 96, 32), (2, 512, 512)])
+def test_attention_reads_an_8_bit_cache(attend, rows, key_size, value_size):
+    rng = np.random.default_rng(rows)
+    q = rng.normal(size=(6, rows, key_size)).astype(np.float32)
+    k, v = (ggml.quantise(rng.normal(size=(2, 75, size)), Type.Q8_0) for size in (key_size, value_size))
+    attention = Attention(q, k, v, as_mask(visibility("causal", rng, rows, 75)))
+    np.testing.assert_allclose(attend(attention, 2), attention.exact(), atol=3e-4)
+    np.testing.assert_allclose(in_llama_cpp(attention), attention.exact(), atol=0.02)
+
+
 @pytest.mark.parametrize("case", ["long tail", "large keys", "flat", "tiny", "zero"])
 def test_attention_in_integers_loses_nothing_at_the_extremes(attend, case):
     rng = np.random.default_rng(0)
@@ -215,6 +225,23 @@ def test_a_product_takes_a_plane_for_each_sequence(sequences, tokens):
         hook.visit(node := graph.node("mul_mat", stored, graph.tensor(inputs)))
         assert hook.adopted == 1
         np.testing.assert_allclose(graph.compute(node, 2), (inputs @ weights.T).ravel(), atol=0.3)
+
+
+@multiplies
+@pytest.mark.parametrize(
+    ("size", "gains", "times", "fused"),
+    [(96, 1, "mul_inplace", 1), (96, 1, "mul", 0), (80, 1, "mul_inplace", 0), (96, 5, "mul_inplace", 0)],
+    ids=["as in a model", "the norm is read again", "odd size", "gains for each row"],
+)
+def test_a_norm_is_joined_with_its_gains_only_where_that_changes_nothing(size, gains, times, fused):
+    rng, hook = np.random.default_rng(0), kernels.new_hook(2)
+    rows, factors = (rng.normal(size=shape).astype(np.float32) for shape in [(3, 5, size), (gains, size)])
+    with ggml.Graph() as graph:
+        hook.visit(first := graph.node("rms_norm", graph.tensor(rows), 0.5))
+        hook.visit(node := graph.node(times, first, graph.tensor(factors)))
+        exact = rows / np.sqrt((rows**2).mean(-1, keepdims=True) + 0.5) * factors
+        np.testing.assert_allclose(graph.compute(node, 2), exact.ravel(), rtol=1e-5)
+    assert hook.fused == fused
 
 
 @pytest.mark.skipif("avx2" not in NATIVE, reason="it compiles for AVX2")

@@ -6,7 +6,7 @@
 typedef enum {
     FLOATS, /* float weights and inputs */
     PAIRS,  /* float weights and inputs, both rounded to 16 bits with a scale for each stretch */
-    SHORTS, /* 16-bit weights and inputs, for weights whose products would overflow a narrow sum */
+    SHORTS, /* 16-bit weights and inputs, for signed bytes that are read as they lie, or would overflow a narrow sum */
     BLOCKS, /* bytes, with a scale for each 32 weights and each 32 inputs */
     SUPERS, /* bytes, with a scale for each 256 weights and each 256 inputs, and integer steps */
 } Arithmetic;
@@ -14,7 +14,7 @@ typedef enum {
 INLINE Arithmetic arithmetic(const Format *f) {
     /* llama.cpp rounds the inputs to the weights' type. Pairs are far finer than BF16, but on real weights not than F16. */
     if (f->storage != CODES) return FAST_PAIRS && f->in_panels && f->storage == BF16 ? PAIRS : FLOATS;
-    if (f->is_signed) return NARROW_SUMS ? SHORTS : BLOCKS;
+    if (f->is_signed) return NARROW_SUMS || (FAST_PAIRS && !f->in_panels && !f->levels) ? SHORTS : BLOCKS;
     return f->weights == SUPER ? SUPERS : BLOCKS;
 }
 

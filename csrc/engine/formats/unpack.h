@@ -22,6 +22,9 @@ typedef struct __attribute__((aligned(64))) {
     floats scales[SUPER / BLOCK]; /* for SUPERS, the scale and the offsets' scale */
 } Unpacked;
 
+/* The cache lines of BLOCK weights in each of LANES rows. */
+INLINE int lines_of(const Format *f) { return CEIL_DIV(LANES * f->bytes * BLOCK / f->weights, 64); }
+
 INLINE halves halves_to_lanes(const char *first, size_t stride) {
     halves all;
     UNROLLED for (int i = 0; i < LANES; i++) all[i] = AT(uint16_t, first + i * stride);
@@ -34,8 +37,6 @@ INLINE floats scales_to_lanes(const Format *f, const char *block, size_t stride)
     halves stored = halves_to_lanes(block + f->scale_at, stride);
     return f->scale_is_exponent ? (floats)((zero_extended(stored) & 0xFF) << 23) * 0.5f : widened(stored);
 }
-
-INLINE floats signed_byte(words x, int byte) { return to_floats((words)((ints)(x << (24 - 8 * byte)) >> 24)); }
 
 /* In each lane, two of its bytes as 16-bit numbers. */
 INLINE words byte_pair(const Format *f, words x, int low, int high) {
@@ -53,7 +54,7 @@ INLINE void words_to_lanes(const char *first, size_t stride, const int count, wo
 }
 
 INLINE void unpack_floats(const Format *f, const char *block, size_t stride, Ahead *ahead, words *out) {
-    read_ahead(ahead);
+    read_ahead_unrolled(ahead, lines_of(f));
     UNROLLED for (int first = 0; first < BLOCK / 2; first += PIECE) {
         words pairs[PIECE];
         words_to_lanes(block + 4 * first, stride, PIECE, pairs);
@@ -70,7 +71,7 @@ INLINE void unpack_codes(const Format *f, const char *block, size_t stride, Ahea
     words_to_lanes(block + f->high.at, stride, f->weights * f->high.bits / 32, high);
     UNROLLED for (int first = 0; first < all; first += piece) {
         UNROLLED for (int i = first; i < first + piece; i++)
-            if (i % f->low.bits == 0) read_ahead(ahead); /* once for each BLOCK weights */
+            if (i % f->low.bits == 0) read_ahead_unrolled(ahead, lines_of(f)); /* once for each BLOCK weights */
         words_to_lanes(block + f->low.at + 4 * first, stride, piece, low);
         UNROLLED for (int i = 0; i < piece; i++)
             UNROLLED for (int field = 0; field < 8 / f->low.bits; field++) {

@@ -29,7 +29,7 @@ typedef struct {
 
 typedef struct {
     uint64_t *seen_by; /* per cell, a bit per row of the block */
-    int32_t *list;
+    int32_t *list;     /* with as much room again, for sorting */
     int64_t length;
     float *queries, *paired_queries;
     Reader *readers;
@@ -55,7 +55,7 @@ static Plan make_plan(const apollia_attention *a, int threads) {
     p.states = p.queries * p.running;
     p.counters = team_bytes(threads) + ROUND_UP(FEW_TASKS_PER_THREAD * threads * sizeof(atomic_int), 64);
     p.shared = p.counters + (p.parts > 1 ? p.tasks * p.parts * p.states : 0);
-    p.per_thread = p.states + ROUND_UP(a->cell_count, 16) * (sizeof(uint64_t) + sizeof(int32_t)) +
+    p.per_thread = p.states + ROUND_UP(a->cell_count, 16) * (sizeof(uint64_t) + 2 * sizeof(int32_t)) +
                    ROUND_UP(p.queries * sizeof(Reader), 64) +
                    ((p.queries * 3 / 2 + 1 + TILE) * a->key_size + (TILE + 1) * a->value_size + TILE) * sizeof(float);
     return p;
@@ -80,23 +80,50 @@ static Workspace carve(const apollia_attention *a, const Plan *p, char *memory) 
     return w;
 }
 
+/* A bit for each of `count` mask rows that sees each of the next `width` columns, in two halves. */
+INLINE int read_masks(const char *masks, size_t stride, int count, int width, words bits[2]) {
+    UNROLLED for (int h = 0; h < 2; h++) {
+        bits[h] = (words){0};
+        for (int r = MIN(count, 32 * (h + 1)) - 1; r >= 32 * h; r--) {
+            halves mask = (halves){0} + MASKED;
+            if (width == LANES) mask = AT(halves, masks + r * stride);
+            else memcpy(&mask, masks + r * stride, 2 * width);
+            bits[h] = 2 * bits[h] - (words)(zero_extended(mask) != MASKED);
+        }
+    }
+    return any((bits[0] | bits[1]) != 0);
+}
+
+/* Every thread does this in every layer, so it must cost little beside a thread's share of the work. */
 OUTLINE void list_cells(const apollia_attention *a, Workspace *w, int64_t first, int64_t rows) {
+    const int is_in_order = rows == 1 || a->rows == 1;
     uint64_t *restrict seen_by = w->seen_by;
-    int32_t *restrict list = w->list;
+    int32_t *restrict found = is_in_order ? w->list : w->list + a->cell_count;
     int64_t length = 0, columns = a->columns;
     memset(seen_by, 0, a->cell_count * sizeof(uint64_t));
-    for (int64_t r = 0; r < rows; r++) {
-        int64_t slice = (first + r) / a->rows, row = (first + r) % a->rows;
-        const uint16_t *mask = (const uint16_t *)(a->mask + slice * a->mask_slice + row * a->mask_row);
+    for (int64_t r = 0, count; r < rows; r += count) {
+        const int64_t slice = (first + r) / a->rows, row = (first + r) % a->rows;
+        const char *masks = a->mask + slice * a->mask_slice + row * a->mask_row;
         const int32_t *cells = a->cells ? a->cells + slice * columns : NULL;
-        for (int64_t column = 0; column < columns; column++) {
-            if (mask[column] == MASKED) continue;
-            int32_t cell = cells ? cells[column] : (int32_t)column;
-            if (!seen_by[cell]) list[length++] = cell;
-            seen_by[cell] |= (uint64_t)1 << r;
+        count = MIN(a->rows - row, rows - r);
+        for (int64_t column = 0; column < columns; column += LANES) {
+            words bits[2];
+            if (!read_masks(masks + 2 * column, a->mask_row, count, MIN(LANES, columns - column), bits)) continue;
+            for (int i = 0; i < LANES; i++) {
+                const uint64_t seen = (bits[0][i] | (uint64_t)bits[1][i] << 32) << r;
+                if (!seen) continue;
+                const int32_t cell = cells ? cells[column + i] : (int32_t)column + i;
+                if (!seen_by[cell]) found[length++] = cell;
+                seen_by[cell] |= seen;
+            }
         }
     }
     w->length = length;
+    if (is_in_order) return;
+    int32_t places[BLOCK_ROWS + 1] = {0};
+    for (int64_t i = 0; i < length; i++) places[__builtin_ctzll(seen_by[found[i]]) + 1]++;
+    for (int r = 1; r < rows; r++) places[r] += places[r - 1];
+    for (int64_t i = 0; i < length; i++) w->list[places[__builtin_ctzll(seen_by[found[i]])]++] = found[i];
 }
 
 /* The rows of a block and the first of a span's KV heads. Its queries are ordered by KV head, row and head. */
@@ -125,6 +152,39 @@ OUTLINE void widen_tile(const apollia_attention *a, const Tile *t, int64_t head,
         widen_transposed(keys, a->key_size, t->keys + lead, TILE);
     }
     *upcoming = u;
+}
+
+enum { BYTE_BLOCK = 32, BYTE_BLOCK_SIZE = 2 + BYTE_BLOCK }; /* an f16 scale, and signed bytes */
+_Static_assert(APOLLIA_HEAD_STEP % BYTE_BLOCK == 0, "a head is whole blocks");
+
+INLINE int64_t stored_bytes(const apollia_attention *a, int64_t size) { return a->in_bytes ? size / BYTE_BLOCK * BYTE_BLOCK_SIZE : 2 * size; }
+
+/* As `widen_tile`, for a cache in bytes. */
+OUTLINE void widen_bytes(const apollia_attention *a, const Tile *t, int64_t head, const int32_t *cells, int width,
+                         Upcoming *upcoming, int every) {
+    const int64_t key_size = a->key_size, value_size = a->value_size;
+    char keys[APOLLIA_MAX_HEAD / BYTE_BLOCK][LANES][BYTE_BLOCK];
+    uint16_t scales[APOLLIA_MAX_HEAD / BYTE_BLOCK][LANES];
+    float *wide = t->values;
+    for (int lead = 0; lead < TILE; lead += LANES) {
+        for (int lane = 0; lane < LANES; lane++) {
+            const int64_t cell = cells[MIN(lead + lane, width - 1)];
+            const char *k = a->k + head * a->k_head + cell * a->k_cell, *v = a->v + head * a->v_head + cell * a->v_cell;
+            if (!(lane & (every - 1))) prefetch_cells(upcoming, 1);
+            for (int64_t b = 0; b < key_size / BYTE_BLOCK; b++, k += BYTE_BLOCK_SIZE)
+                scales[b][lane] = AT(uint16_t, k), memcpy(keys[b][lane], k + 2, BYTE_BLOCK);
+            for (int64_t b = 0; b < value_size / BYTE_BLOCK; b++, v += BYTE_BLOCK_SIZE) {
+                const halves scale = AT(uint16_t, v) + (halves){0};
+                UNROLLED for (int i = 0; i < BYTE_BLOCK; i += LANES, wide += LANES) store(wide, widen_signed_bytes(v + 2 + i) * widen(&scale));
+            }
+        }
+        for (int64_t d = 0; d < key_size; d += 16) {
+            const floats scale = widen(scales[d / BYTE_BLOCK]);
+            words quads[4];
+            rows_to_lanes(keys[d / BYTE_BLOCK][0] + d % BYTE_BLOCK, BYTE_BLOCK, quads);
+            UNROLLED for (int i = 0; i < 16; i++) store(t->keys + (d + i) * TILE + lead, signed_byte(quads[i / 4], i % 4) * scale);
+        }
+    }
 }
 
 INLINE void locate(const Plan *p, const Task *task, int64_t query, int64_t *row, int64_t *head) {
@@ -162,7 +222,8 @@ static void attend(const apollia_attention *a, const Plan *p, const Workspace *w
     const float query_step = prepare_queries(a, p, w, task, states);
     if (start >= end) return;
     Upcoming upcoming = {a, a->k + task->first_kv_head * a->k_head, a->v + task->first_kv_head * a->v_head,
-                         w->list + start + TILE, w->list + end - 1, .span = p->span};
+                         w->list + start + TILE, w->list + end - 1, .span = p->span,
+                         stored_bytes(a, a->key_size), stored_bytes(a, a->value_size)};
     for (; start < end; start += TILE) {
         const int width = (int)MIN(TILE, end - start);
         uint64_t seen_by[TILE], some = 0, all = width == TILE ? ~(uint64_t)0 : 0;
@@ -183,7 +244,7 @@ static void attend(const apollia_attention *a, const Plan *p, const Workspace *w
         upcoming.pace = CEIL_DIV(TILE - TILE / every, CEIL_DIV(readers, QUERIES) * (1 + (int)a->value_size / TILE));
         for (int64_t head = 0; head < p->span; head++) {
             upcoming.owed = TILE;
-            widen_tile(a, &w->tile, task->first_kv_head + head, w->list + start, width, &upcoming, every);
+            (a->in_bytes ? widen_bytes : widen_tile)(a, &w->tile, task->first_kv_head + head, w->list + start, width, &upcoming, every);
 #if FAST_PAIRS
             const int in_pairs = readers >= PAIRED_READERS && may_pair(a, p) && pair_tile(&w->tile, query_step);
 #else

@@ -37,7 +37,7 @@ typedef struct {
     const apollia_attention *a;
     const char *k, *v;
     const int32_t *at, *last;
-    int64_t head, span;
+    int64_t head, span, key_bytes, value_bytes;
     int owed, pace; /* cells still to fetch for this tile, and how many go at a time */
 } Upcoming;
 
@@ -52,8 +52,8 @@ INLINE void prefetch_cells(Upcoming *u, int count) {
     for (count = MIN(count, u->owed), u->owed -= count; count > 0; count--) {
         const int64_t cell = *MIN(u->at, u->last);
         const char *k = u->k + cell * a->k_cell + u->head * a->k_head, *v = u->v + cell * a->v_cell + u->head * a->v_head;
-        for (int64_t byte = 0; byte < 2 * a->key_size; byte += 64) __builtin_prefetch(k + byte, 0, 2);
-        for (int64_t byte = 0; byte < 2 * a->value_size; byte += 64) __builtin_prefetch(v + byte, 0, 2);
+        for (int64_t byte = 0; byte < u->key_bytes; byte += 64) __builtin_prefetch(k + byte, 0, 2);
+        for (int64_t byte = 0; byte < u->value_bytes; byte += 64) __builtin_prefetch(v + byte, 0, 2);
         if (++u->head == u->span) u->at++, u->head = 0;
     }
 }

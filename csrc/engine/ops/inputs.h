@@ -93,6 +93,11 @@ INLINE void round_shorts(const Format *f, const float *input, int length, float 
         memcpy(out + i, pair, sizeof pair);
     }
 }
+#else
+INLINE void round_shorts(const Format *f, const float *input, int length, float factor, int16_t *out) {
+    for (int i = 0; i < length; i += LANES) AT(halves, out + i) = low_halves((words)rounded(load(input + i) * factor));
+    (void)f;
+}
 #endif
 
 /* Writes each stretch `stride` bytes after the last. Returns the scale of the whole vector. */
@@ -107,9 +112,7 @@ INLINE float round_input(const Format *f, const float *input, int64_t depth, cha
 #if FAST_PAIRS
         else if (kind == PAIRS) ((PairInputs *)out)->scale = pair_across(input + d, length, out);
 #endif
-#if NARROW_SUMS
         else round_shorts(f, input + d, length, factor_for(top, 32767), (int16_t *)out);
-#endif
     }
     return kind == SHORTS ? top / 32767 : 1;
 }

@@ -76,7 +76,11 @@ INLINE void multiply_panel(const Format *f, const Work *work, int64_t row, const
     const int multiplying = CEIL_DIV(lines - unpacking * PANEL_VECTORS, tiles);
     Unpacked w[PANEL_VECTORS];
     Totals totals[GROUP_COLUMNS] __attribute__((aligned(64)));
-    memset(totals, 0, columns * sizeof *totals);
+    for (int c = 0; c < columns; c++)
+        UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
+            totals[c][v] = (floats){0};
+            __builtin_prefetch(output_of(work, c) + row + v * LANES, 1, 2);
+        }
     memset(w + vectors, 0, (PANEL_VECTORS - vectors) * sizeof *w);
     for (int64_t d = 0; d < depth; d += stretch) {
         const int length = MIN(stretch, depth - d);
@@ -178,6 +182,7 @@ static void matmul(const apollia_matmul *m, apollia_thread t) {
     }
 
     Work work = {m, .row_bytes = m->depth / f->weights * f->bytes};
+    const char *expected = NULL;
     for (int64_t panel = 0, end = 0, entered = -1;; panel++) {
         if (panel == end) {
             if ((panel = take_piece(&share) * run) < 0) return;
@@ -191,8 +196,12 @@ static void matmul(const apollia_matmul *m, apollia_thread t) {
             work.matrix = m->weights + work.group.expert * m->rows * work.row_bytes;
             work.scales = (const float *)memory, work.inputs = memory + p.scales_bytes;
         }
+        const char *rows = work.matrix + row * work.row_bytes;
+        if (rows != expected && !goes_by_rows(f, work.group.count)) /* Unpacking would wait for one line at a time. */
+            read_ahead(&(Ahead){rows, (PANEL * work.row_bytes + LEAD) / 64});
         const int64_t next_row = row + PANEL < m->rows ? work.group.expert * m->rows + row + PANEL
                                                        : r.groups[g + 1 < r.count ? g + 1 : g].expert * m->rows;
-        kernel->multiply(&work, row, m->weights + next_row * work.row_bytes + LEAD);
+        expected = m->weights + next_row * work.row_bytes;
+        kernel->multiply(&work, row, expected + LEAD);
     }
 }

@@ -11,7 +11,8 @@ enum {
 /* Up to how many columns this beats unpacking. They are taken FEW_COLUMNS at a time. */
 INLINE int most_row_columns(const Format *f) {
     if (arithmetic(f) == FLOATS) return 3 * FEW_COLUMNS;
-    return NARROW_SUMS && arithmetic(f) != BLOCKS ? FEW_COLUMNS : 0;
+    if (NARROW_SUMS) return arithmetic(f) == BLOCKS ? 0 : FEW_COLUMNS;
+    return arithmetic(f) == SHORTS ? 2 : 0;
 }
 
 /* Each `dot_` function adds one block times a few columns to totals that are still to be summed over their lanes. */
@@ -23,10 +24,22 @@ INLINE void dot_floats(const Format *f, const int count, const char *block, cons
     }
 }
 
+INLINE floats spread_half(const char *at) { return widened(AT(uint16_t, at) + (halves){0}); }
+
+#if FAST_PAIRS
+INLINE void dot_signed_bytes(const Format *f, const int count, const char *block, const char *const *inputs, floats *totals) {
+    const floats scale = spread_half(block + f->scale_at);
+    UNROLLED for (int c = 0; c < count; c++) {
+        words sum = {0};
+        UNROLLED for (int i = 0; i < BLOCK; i += 2 * LANES)
+            sum = dot_pairs(sum, sign_extended(AT(halves, block + f->low.at + i)), AT(words, inputs[c] + 2 * i));
+        totals[c] += to_floats(sum) * scale;
+    }
+}
+#endif
+
 #if NARROW_SUMS
 _Static_assert(4 * LANES == BLOCK, "a vector holds a block of bytes");
-
-INLINE floats spread_half(const char *at) { return widened(AT(uint16_t, at) + (halves){0}); }
 
 INLINE void read_steps(const Format *f, const char *block, uint32_t steps[4], uint32_t offsets[4]) {
     uint32_t head[4];
@@ -40,11 +53,10 @@ INLINE four_words first_group(words x) { return ((union { words whole; four_word
 INLINE void shorts_of(const Format *f, const char *block, int weight, words out[2]) {
     const char *stored = block + f->low.at + byte_of(f->low, weight);
     const words nibbles = spread_group(AT(four_words, stored)) >> lane_numbers() / 4 * 4;
-    UNROLLED for (int h = 0; h < 2; h++)
-        out[h] = f->levels ? every_other(levels_of(f, nibbles, nibbles, weight), h) : sign_extended(AT(four_words, stored + 16 * h));
+    UNROLLED for (int h = 0; h < 2; h++) out[h] = every_other(levels_of(f, nibbles, nibbles, weight), h);
 }
 
-INLINE void dot_shorts(const Format *f, const int count, const char *block, const char *const *inputs, floats *totals) {
+INLINE void dot_levels(const Format *f, const int count, const char *block, const char *const *inputs, floats *totals) {
     uint32_t steps[4], offsets[4];
     floats scales = spread_half(block + f->scale_at);
     const float *stored = (const float *)&scales;
@@ -75,8 +87,8 @@ INLINE void dot_super(const Format *f, const int count, const char *block, const
     read_steps(f, block, s, o);
     /* Each half of a vector of weights finds its step in its own half of `steps`. */
     const words evens_first = spread_group((four_words){0x06040200, 0x0E0C0A08, 0x07050301, 0x0F0D0B09});
-    const words steps = sign_extended(f->sub_block == 16 ? first_group(shuffle_bytes(spread_group(joined(s, 2)), evens_first)) : joined(s, 0));
-    const words offsets = sign_extended(joined(o, 2));
+    const words steps = sign_extended((halves)(f->sub_block == 16 ? first_group(shuffle_bytes(spread_group(joined(s, 2)), evens_first)) : joined(s, 0)));
+    const words offsets = sign_extended((halves)joined(o, 2));
     const floats scale = spread_half(block + f->scale_at);
     const floats offset_scale = f->offset_scale_at ? spread_half(block + f->offset_scale_at) : scale * (float)f->zero;
     words sums[FEW_COLUMNS] = {0};
@@ -110,8 +122,11 @@ INLINE void dot_rows(const Format *f, const int count, const char *row, size_t a
             UNROLLED for (int c = 0; c < count; c++) inputs[c] = input + c * stretch_input_bytes(f);
             UNROLLED for (int byte = 0; byte < f->bytes; byte += 64) __builtin_prefetch(block + READ_AHEAD + byte);
             if (arithmetic(f) == FLOATS) dot_floats(f, count, block, inputs, totals[s]);
+#if FAST_PAIRS
+            else if (f->low.bits == 8) dot_signed_bytes(f, count, block, inputs, totals[s]);
+#endif
 #if NARROW_SUMS
-            else if (arithmetic(f) == SHORTS) dot_shorts(f, count, block, inputs, totals[s]);
+            else if (arithmetic(f) == SHORTS) dot_levels(f, count, block, inputs, totals[s]);
             else dot_super(f, count, block, inputs, totals[s]);
 #endif
         }

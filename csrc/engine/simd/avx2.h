@@ -9,10 +9,8 @@ INLINE words dot_bytes(words sums, words weights, words inputs) {
     return (words)((unsigned_shorts)sums + (unsigned_shorts)_mm256_maddubs_epi16((integers)weights, (integers)inputs));
 }
 
-/* Only targets with NARROW_SUMS need the rest: they multiply some weights in 16 bits, and read some rows as they lie. */
+/* Only targets with NARROW_SUMS need this: they multiply some unpacked weights in 16 bits. */
 
 INLINE words to_shorts(ints first, ints second) {
     return (words)_mm256_permute4x64_epi64(_mm256_packs_epi32((integers)first, (integers)second), 0xD8);
 }
-
-INLINE words sign_extended(four_words signed_bytes) { return (words)_mm256_cvtepi8_epi16((__m128i)signed_bytes); }

@@ -13,6 +13,7 @@ typedef __m256i half_integers;
 #include "x86.h"
 
 INLINE words spread_group(four_words group) { return (words)_mm512_broadcast_i32x4((__m128i)group); }
+INLINE floats widen_signed_bytes(const char *first) { return to_floats((words)_mm512_cvtepi8_epi32((__m128i)AT(four_words, first))); }
 INLINE int any(ints where) { return _mm512_movepi32_mask((integers)where); }
 INLINE halves low_halves(words x) { return (halves)_mm512_cvtepi32_epi16((integers)x); }
 

@@ -10,6 +10,8 @@
 #include "vector.h"
 
 INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
+INLINE words zero_extended(halves x) { return __builtin_convertvector(x, words); }
+INLINE floats widen_signed_bytes(const char *first) { return signed_byte(spread_word(first) >> 8 * lane_numbers(), 0); }
 INLINE int any(ints where) { return where[0] | where[1] | where[2] | where[3]; }
 
 INLINE float lane_max(floats x) {
@@ -21,7 +23,18 @@ INLINE float lane_max(floats x) {
 #ifdef __aarch64__
 #include <arm_neon.h>
 INLINE floats widen(const void *f16) { return vcvt_f32_f16((float16x4_t)AT(halves, f16)); }
+
+INLINE void rows_to_lanes(const char *first, size_t stride, words out[4]) {
+    words r[4];
+    UNROLLED for (int i = 0; i < 4; i++) r[i] = AT(words, first + i * stride);
+    words a = vzip1q_u32(r[0], r[2]), b = vzip2q_u32(r[0], r[2]), c = vzip1q_u32(r[1], r[3]), d = vzip2q_u32(r[1], r[3]);
+    out[0] = vzip1q_u32(a, c), out[1] = vzip2q_u32(a, c), out[2] = vzip1q_u32(b, d), out[3] = vzip2q_u32(b, d);
+}
 #else
+INLINE void rows_to_lanes(const char *first, size_t stride, words out[4]) {
+    UNROLLED for (int i = 0; i < 16; i++) out[i / 4][i % 4] = AT(uint32_t, first + i % 4 * stride + i / 4 * 4);
+}
+
 INLINE floats widen(const void *f16) {
     ints bits = __builtin_convertvector(AT(halves, f16), ints), magnitude = bits & 0x7FFF;
     floats normal = (floats)((magnitude << 13) + ((127 - 15) << 23));

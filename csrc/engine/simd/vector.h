@@ -37,6 +37,7 @@ INLINE void store(float *at, floats x) { AT(floats, at) = x; }
 INLINE floats keep(ints where, floats x) { return (floats)(where & (ints)x); }
 INLINE floats choose(ints where, floats a, floats b) { return (floats)((where & (ints)a) | (~where & (ints)b)); }
 INLINE floats to_floats(words x) { return __builtin_convertvector((ints)x, floats); }
+INLINE floats signed_byte(words x, int byte) { return to_floats((words)((ints)(x << (24 - 8 * byte)) >> 24)); }
 INLINE words spread_word(const void *at) { return AT(uint32_t, at) + (words){0}; }
 
 INLINE words lane_numbers(void) {

@@ -14,6 +14,7 @@ INLINE floats larger(floats a, floats b) { return X86(max_ps)(a, b); }
 INLINE ints rounded(floats x) { return (ints)X86(cvtps_epi32)(x); }
 INLINE floats widen(const void *f16) { return X86(cvtph_ps)((half_integers)AT(halves, f16)); }
 INLINE words zero_extended(halves x) { return (words)X86(cvtepu16_epi32)((half_integers)x); }
+INLINE words sign_extended(halves signed_bytes) { return (words)X86(cvtepi8_epi16)((half_integers)signed_bytes); }
 INLINE words shuffle_bytes(words table, words indices) { return (words)X86(shuffle_epi8)((integers)table, (integers)indices); }
 
 INLINE float lane_max(floats x) {

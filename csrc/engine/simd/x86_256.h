@@ -12,6 +12,7 @@ typedef __m128i half_integers;
 #include "x86.h"
 
 INLINE words spread_group(four_words group) { return (words)_mm256_broadcastsi128_si256((__m128i)group); }
+INLINE floats widen_signed_bytes(const char *first) { return to_floats((words)_mm256_cvtepi8_epi32(_mm_loadu_si64(first))); }
 INLINE int any(ints where) { return _mm256_movemask_ps((__m256)where); }
 
 INLINE integers gather_groups(const char *first, size_t stride) {

@@ -28,6 +28,7 @@ BEGIN_FEATURES(FEATURES)
 #endif
 
 #include "../ops/attention.h"
+#include "../ops/norm.h"
 #include "../ops/softmax.h"
 #ifdef COLUMN_TILE
 #include "../ops/matmul.h"
@@ -41,4 +42,4 @@ static int depth_step(int type) { return (void)type, 0; }
 END_FEATURES
 #endif
 
-const apollia_kernels KERNELS = {NAME, maximum, exponentials, block_sums, attention_scratch, attention, PRODUCTS};
+const apollia_kernels KERNELS = {NAME, maximum, exponentials, block_sums, attention_scratch, attention, PRODUCTS, normalise};
