@@ -126,7 +126,7 @@ class Context:
         """Differs whenever a saved state might not mean the same to this context."""
         file = self._model.path.stat()
         build = (llama_cpp.__version__, api.llama_version(), api.llama_print_system_info())
-        return repr((self._model.path.resolve(), file.st_size, file.st_mtime_ns, build, self.kernels))
+        return repr((self._model.path.resolve(), file.st_size, file.st_mtime_ns, build, self._kernels.family))
 
     def close(self) -> None:
         if self._pointer:

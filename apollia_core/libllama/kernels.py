@@ -19,6 +19,7 @@ from apollia_core.libllama.model import Model
 from apollia_core.machine import cache_root, processor_name
 
 _LEAST_RACED_SHARE = 0.02  # of a model's bytes
+_FAMILIES = {"avx512-vnni": "avx2", "avx-vnni": "avx2", "neon-dot": "portable"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Kernels:
 
     description: str
     hook: GraphHook | None = None
+
+    @property
+    def family(self) -> str:
+        """Part of the disk cache's keys. One architecture's instruction sets can share its entries."""
+        return _FAMILIES.get(self.description, self.description)
 
     def shares(self) -> tuple[float, dict[str, float]]:
         """Our share of the multiplications so far, and llama.cpp's share by its reasons."""

@@ -9,6 +9,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from apollia_core import Optimisations, Runtime
+from apollia_core.bench.workloads.divergence import divergences
 from apollia_core.libllama import ggml, kernel_check, kernel_race, kernels, simd
 from apollia_core.libllama.kernel_race import Product, Result, Times
 from apollia_core.libllama.library import api
@@ -186,3 +187,22 @@ def test_a_variable_chooses_among_the_targets_that_this_cpu_runs(monkeypatch):
         assert kernels.new_hook(1).name == name
     monkeypatch.setenv("APOLLIA_VECTOR_KERNELS", "other")
     assert kernels.new_hook(1).name == simd.runnable_targets()[0]
+
+
+async def test_a_disk_cache_written_with_one_instruction_set_opens_with_another(
+    chat_model, tmp_path, monkeypatch
+):
+    messages, cached = [{"role": "user", "content": "Count to ten. " * 100}], []
+    monkeypatch.setattr(kernels, "_needs_race", lambda hook: False)
+    for name in ("avx2", simd.runnable_targets()[0]):
+        monkeypatch.setenv("APOLLIA_VECTOR_KERNELS", name)
+        async with Runtime(chat_model, threads=1, gpu_layers=0, prefix_cache_dir=tmp_path) as runtime:
+            cached.append((await runtime.llm.complete(messages, max_tokens=1)).usage.cached_tokens)
+    assert cached[0] == 0 < cached[1]
+
+
+def test_on_real_weights_we_are_no_further_from_f32_arithmetic_than_llama_cpp(chat_model, monkeypatch):
+    """Both round the same inputs to 8 bits, and which does so the better on a short text is chance."""
+    monkeypatch.setattr(kernels, "_needs_race", lambda hook: False)
+    ours, theirs = divergences(chat_model, threads=1, passages=4)
+    assert 0 < ours < 1.2 * theirs

@@ -87,7 +87,7 @@ RATE = Metric("rate", "tokens/s", "higher")
 SHARE = Metric("in our kernels", "%")
 DIVERGENCE = Metric("KL divergence", "millionths of a nat", "lower")
 
-_ERROR_TOKENS = 384
+_PASSAGES = 16
 
 
 def run(
@@ -105,7 +105,7 @@ def run(
     for name, path, usual in _models(setup.model, formats, mixtures):
         for work in works or usual:
             if work == ERROR:
-                errors = in_fresh_process(divergences, path, setup.threads, _ERROR_TOKENS)
+                errors = in_fresh_process(divergences, path, setup.threads, _PASSAGES)
                 for system, error in zip((OURS, "llama.cpp"), errors, strict=True):
                     report.add(f"{name}, {work}", system, {DIVERGENCE: 1e6 * error})
             else:

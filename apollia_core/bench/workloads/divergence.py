@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
+import statistics
 import threading
 from array import array
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from pydoc_data.topics import topics
 from tempfile import TemporaryDirectory
@@ -16,46 +16,67 @@ from llama_cpp import GGML_TYPE_F32, Llama
 from numpy.typing import NDArray
 
 from apollia_core.libllama.context import Context
-from apollia_core.libllama.library import api
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.quantize import quantize
 
 _TEXT = topics["objects"] + topics["execmodel"]  # English that comes with Python
-_PASS_SIZES = (1, 2, 8, 21, 32, 64)  # Each size takes another path through the kernels.
+_PASS_SIZES = (1, 2, 8, 21, 32)  # Each size takes another path through the kernels.
+_LENGTH = sum(_PASS_SIZES)
 
 
-def divergences(path: Path, threads: int, tokens: int) -> tuple[float, float]:
-    """The mean KL divergence, in nats a token, with our kernels and with llama.cpp's."""
-    with TemporaryDirectory() as folder:
-        quantize(path, wide := Path(folder) / "f32.gguf", "F32", requantise=True)
-        exact = {"type_k": GGML_TYPE_F32, "type_v": GGML_TYPE_F32, "flash_attn": False, "logits_all": True}
-        sizes = {"n_ctx": tokens, "n_threads": threads, "n_threads_batch": threads}
-        with closing(Llama(str(wide), verbose=False, **exact, **sizes)) as llama:  # type: ignore[arg-type]
-            text = array("i", llama.tokenize(_TEXT.encode())[:tokens])
-            llama.eval(text)
-            reference = _log_softmax(llama.scores[: len(text)])
-    ours, theirs = (
-        float(np.mean(np.sum(np.exp(reference) * (reference - _log_softmax(logits)), axis=1)))
-        for logits in (_logits(path, threads, text, own_kernels) for own_kernels in (True, False))
+def divergences(path: Path, threads: int, passages: int) -> tuple[float, float]:
+    """The mean KL divergence, in nats a token, with our kernels and with llama.cpp's.
+
+    An error in an early token reaches all the later ones, so many short passages say more than a long one.
+    """
+    with ExitStack() as stack:
+        wide = Path(stack.enter_context(TemporaryDirectory())) / "f32.gguf"
+        quantize(path, wide, "F32", requantise=True)
+        reference = stack.enter_context(closing(_in_f32(wide, threads)))
+        text = array("i", reference.tokenize(_TEXT.encode()))
+        ours, theirs = list[float](), list[float]()
+        sides = [(_open(stack, path, threads, own), kept) for own, kept in ((True, ours), (False, theirs))]
+        for start in range(0, passages * _LENGTH, _LENGTH):
+            reference.reset()  # type: ignore[no-untyped-call]
+            reference.eval(passage := text[start : start + _LENGTH])
+            exact = _log_softmax(reference.scores[:_LENGTH])
+            for context, kept in sides:
+                found = _log_softmax(_logits(context, passage, reference.n_vocab()))
+                kept.append(float(np.sum(np.exp(exact) * (exact - found))) / _LENGTH)
+        return statistics.fmean(ours), statistics.fmean(theirs)
+
+
+def _in_f32(path: Path, threads: int) -> Llama:
+    return Llama(
+        str(path),
+        n_ctx=_LENGTH,
+        n_threads=threads,
+        n_threads_batch=threads,
+        type_k=GGML_TYPE_F32,
+        type_v=GGML_TYPE_F32,
+        flash_attn=False,
+        logits_all=True,
+        verbose=False,
     )
-    return ours, theirs
 
 
-def _logits(path: Path, threads: int, text: array[int], own_kernels: bool) -> NDArray[np.float32]:
-    with (
-        closing(Model(path, gpu_layers=0, repack=not own_kernels)) as model,
-        closing(Context(model, len(text), 1, threads, threading.Lock(), own_kernels=own_kernels)) as context,
-    ):
-        logits = np.empty((len(text), api.llama_vocab_n_tokens(model.vocab_pointer)), np.float32)
-        start, sizes = 0, itertools.cycle(_PASS_SIZES)
-        while tokens := text[start : start + next(sizes)]:
-            context.batch.clear()
-            context.batch.add(tokens, position=start, sequence=0, outputs=len(tokens))
-            context.decode()
-            for row in range(len(tokens)):
-                ctypes.memmove(logits[start + row].ctypes, context.batch.logits(row), logits[0].nbytes)
-            start += len(tokens)
-        return logits
+def _open(stack: ExitStack, path: Path, threads: int, own_kernels: bool) -> Context:
+    model = stack.enter_context(closing(Model(path, gpu_layers=0, repack=not own_kernels)))
+    context = Context(model, _LENGTH, 1, threads, threading.Lock(), own_kernels=own_kernels)
+    return stack.enter_context(closing(context))
+
+
+def _logits(context: Context, passage: array[int], vocabulary: int) -> NDArray[np.float32]:
+    logits, start = np.empty((_LENGTH, vocabulary), np.float32), 0
+    context.remove(0)
+    for size in _PASS_SIZES:
+        context.batch.clear()
+        context.batch.add(passage[start : start + size], position=start, sequence=0, outputs=size)
+        context.decode()
+        for row in range(size):
+            ctypes.memmove(logits[start + row].ctypes.data, context.batch.logits(row), 4 * vocabulary)
+        start += size
+    return logits
 
 
 def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
