@@ -3,6 +3,7 @@ from itertools import cycle
 import numpy as np
 import pytest
 
+from apollia_core import VectorIndex
 from apollia_core.bench.peers.indexes import PEERS, Apollia
 from apollia_core.bench.report.results import OURS, Report, Settings
 from apollia_core.bench.suites import index
@@ -45,6 +46,15 @@ def at_recall(contender, task, recall):
 def test_a_build_is_twice_as_fast_as_symphonyqgs(task):
     ours, theirs = (lambda new=new: new().build(task.vectors, 1) for new in (Apollia, PEERS["symphonyqg-8"]))
     timing.hold(ours, theirs, at_most=1 / 2, lead=3)
+
+
+def test_adding_ten_times_the_vectors_one_by_one_costs_at_most_sixteen_times_as_much(task):
+    def add(count):
+        built = VectorIndex(task.vectors.shape[1])
+        for key in range(count):
+            built.add([key], task.vectors[key])
+
+    timing.hold(lambda: add(10_000), timing.repeated(4, add, 1_000), at_most=16 / 4, lead=3)
 
 
 @pytest.mark.parametrize("recall", index.TARGETS)

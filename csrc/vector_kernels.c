@@ -9,7 +9,7 @@ INLINE void prefetch_record(const VectorLayout *layout, uint32_t slot) {
     prefetch_bytes(record_at(layout, slot), layout->record_bytes);
 }
 
-/* The compiler vectorises the next three well, so both versions share their source. */
+/* The compiler vectorises the next three well, so all versions share their source. */
 
 INLINE double squared_length(const float *values, int count) {
     double sum = 0;
@@ -131,11 +131,7 @@ static int insert(Candidate *pool, int size, Candidate candidate) {
     return place;
 }
 
-const VectorKernels *portable_vector_kernels(void) {
-    static const VectorKernels kernels = {squared_length, rotate, quantise, estimate, measure,
-                                          decode,         unvisited, insert};
-    return &kernels;
-}
+static const VectorKernels portable = {squared_length, rotate, quantise, estimate, measure, decode, unvisited, insert};
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -167,10 +163,21 @@ AVX2 INLINE __m256i code_block_dot(__m256i code, const int8_t *query) {
     return _mm256_madd_epi16(_mm256_add_epi16(front, back), _mm256_set1_epi16(1));
 }
 
+/* The dot products of four records' codes with the query's, each still spread over eight lanes. */
+typedef void (*FourDots)(const RecordHeader *const *headers, const int8_t *query, size_t blocks, __m256i *sums);
+
+AVX2 INLINE void four_dots_avx2(const RecordHeader *const *h, const int8_t *query, size_t blocks, __m256i *sums) {
+    for (size_t block = 0; block < blocks; block++)
+        for (int j = 0; j < 4; j++) {
+            __m256i code = load((const uint8_t *)(h[j] + 1) + 32 * block);
+            sums[j] = _mm256_add_epi32(sums[j], code_block_dot(code, query + CODE_BLOCK * block));
+        }
+}
+
 /* Four records at a time share the query's loads and one horizontal sum. Fetches are spread among them,
  * since a burst would stall once the processor has too many in flight. */
 AVX2 INLINE uint32_t estimate_fours(const VectorLayout *layout, const CodedQuery *query, Slots now, Slots next,
-                                    float limit, float *restrict out) {
+                                    float limit, float *restrict out, FourDots four_dots) {
     uint32_t below = 0;
     int i = 0;
     for (; i < now.count; i += 4) {
@@ -180,11 +187,7 @@ AVX2 INLINE uint32_t estimate_fours(const VectorLayout *layout, const CodedQuery
             h[j] = record_at(layout, now.slots[i + j]);
             prefetch_record(layout, next.slots[i + j]);
         }
-        for (size_t block = 0; block < (size_t)layout->code_dim / CODE_BLOCK; block++)
-            for (int j = 0; j < 4; j++) {
-                __m256i code = load((const uint8_t *)(h[j] + 1) + 32 * block);
-                sums[j] = _mm256_add_epi32(sums[j], code_block_dot(code, query->code + CODE_BLOCK * block));
-            }
+        four_dots(h, query->code, (size_t)layout->code_dim / CODE_BLOCK, sums);
         __m256i halves =
             _mm256_hadd_epi32(_mm256_hadd_epi32(sums[0], sums[1]), _mm256_hadd_epi32(sums[2], sums[3]));
         __m128i dots = _mm_add_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
@@ -200,11 +203,19 @@ AVX2 INLINE uint32_t estimate_fours(const VectorLayout *layout, const CodedQuery
     return below & ((1ull << now.count) - 1);
 }
 
+/* The usual sizes are spelled out, so that their loops are unrolled. */
+AVX2 INLINE uint32_t estimate_by_size(const VectorLayout *layout, const CodedQuery *query, Slots now, Slots next,
+                                      float limit, float *out, FourDots four_dots) {
+    VectorLayout small = {layout->records, .record_bytes = 128, .code_dim = 384};
+    VectorLayout large = {layout->records, .record_bytes = 256, .code_dim = 768};
+    if (layout->code_dim == small.code_dim) return estimate_fours(&small, query, now, next, limit, out, four_dots);
+    if (layout->code_dim == large.code_dim) return estimate_fours(&large, query, now, next, limit, out, four_dots);
+    return estimate_fours(layout, query, now, next, limit, out, four_dots);
+}
+
 AVX2 static uint32_t estimate_avx2(const VectorLayout *layout, const CodedQuery *query, Slots now, Slots next,
                                    float limit, float *out) {
-    VectorLayout usual = {layout->records, .record_bytes = 128, .code_dim = 384}; /* Known, so unrolled. */
-    return layout->code_dim == usual.code_dim ? estimate_fours(&usual, query, now, next, limit, out)
-                                              : estimate_fours(layout, query, now, next, limit, out);
+    return estimate_by_size(layout, query, now, next, limit, out, four_dots_avx2);
 }
 
 AVX2 INLINE float measure_row(const uint32_t *row, float step, const float *query, int dim, int packed,
@@ -275,13 +286,84 @@ AVX2 static int insert_avx2(Candidate *pool, int size, Candidate candidate) {
     }
     return place;
 }
+
+#define AVX512 __attribute__((target("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")))
+
+AVX512 static double squared_length_avx512(const float *values, int count) {
+    __m512d sums[4] = {0};
+    int i = 0;
+    for (; i + 32 <= count; i += 32)
+        for (int j = 0; j < 4; j++) {
+            __m512d x = _mm512_cvtps_pd(_mm256_loadu_ps(values + i + 8 * j));
+            sums[j] = _mm512_fmadd_pd(x, x, sums[j]);
+        }
+    return _mm512_reduce_add_pd((sums[0] + sums[1]) + (sums[2] + sums[3])) + squared_length(values + i, count - i);
+}
+
+AVX512 static void rotate_avx512(float *values, float *spare, const float *signs, int count, int stages) {
+    rotate(values, spare, signs, count, stages);
+}
+
+AVX512 static float quantise_avx512(const float *values, int count, CodedQuery *query) {
+    return quantise(values, count, query);
+}
+
+/* A block of the code fills both halves of a register, and each half keeps another pair of its bits. */
+AVX512 INLINE void four_dots_avx512(const RecordHeader *const *h, const int8_t *query, size_t blocks, __m256i *sums) {
+    __m512i bits = _mm512_inserti64x4(_mm512_set1_epi8(3), _mm256_set1_epi8(12), 1), low[4] = {0}, high[4] = {0};
+    for (size_t block = 0; block < blocks; block++, query += CODE_BLOCK)
+        for (int j = 0; j < 4; j++) {
+            __m512i code = _mm512_broadcast_i64x4(load((const uint8_t *)(h[j] + 1) + 32 * block));
+            low[j] = _mm512_dpbusd_epi32(low[j], code & bits, _mm512_loadu_si512(query));
+            high[j] = _mm512_dpbusd_epi32(high[j], _mm512_srli_epi16(code, 4) & bits, _mm512_loadu_si512(query + 64));
+        }
+    for (int j = 0; j < 4; j++) {
+        __m512i both = _mm512_add_epi32(low[j], high[j]);
+        sums[j] = _mm256_add_epi32(_mm512_castsi512_si256(both), _mm512_extracti64x4_epi64(both, 1));
+    }
+}
+
+AVX512 static uint32_t estimate_avx512(const VectorLayout *layout, const CodedQuery *query, Slots now, Slots next,
+                                       float limit, float *out) {
+    return estimate_by_size(layout, query, now, next, limit, out, four_dots_avx512);
+}
+
+/* Packed rows only. A group's words fill both halves of a register, which become its 16 coordinates. */
+AVX512 static void measure_avx512(const VectorLayout *layout, const float *query, const uint32_t *slots, int count,
+                                  float *out) {
+    if (!layout->packed) return measure_avx2(layout, query, slots, count, out);
+    __m512i shifts = _mm512_inserti64x4(_mm512_set1_epi32(16), _mm256_setzero_si256(), 1);
+    __m512i top = _mm512_set1_epi32(~0xffff), nibble = _mm512_set1_epi32(0xf0000);
+    for (int i = 0; i < count; i++) {
+        const uint32_t *row = row_at(layout, slots[i]);
+        __m512 sums[4] = {0}, unit = _mm512_set1_ps(record_at(layout, slots[i])->step / 65536);
+        for (const float *q = query; q < query + layout->row_dim; q += ROW_BLOCK, row += 24) {
+            __m512i x[4]; /* Each coordinate in the top half of its lane. */
+            for (int j = 0; j < 3; j++)
+                x[j] = _mm512_sllv_epi32(_mm512_broadcast_i64x4(load(row + 8 * j)), shifts) & top;
+            x[3] = _mm512_slli_epi32(x[0], 12) | _mm512_slli_epi32(x[1] & nibble, 8) |
+                   _mm512_slli_epi32(x[2] & nibble, 4);
+            for (int j = 0; j < 4; j++) {
+                __m512 difference = _mm512_fnmadd_ps(_mm512_cvtepi32_ps(x[j]), unit, _mm512_loadu_ps(q + 16 * j));
+                sums[j] = _mm512_fmadd_ps(difference, difference, sums[j]);
+            }
+        }
+        out[i] = _mm512_reduce_add_ps((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    }
+}
 #endif
 
-const VectorKernels *fastest_vector_kernels(void) {
+const VectorKernels *vector_kernels(const char *most) {
 #ifdef __x86_64__
     static const VectorKernels avx2 = {squared_length_avx2, rotate_avx2, quantise_avx2, estimate_avx2,
                                        measure_avx2,        decode_avx2, unvisited_avx2, insert_avx2};
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return &avx2;
+    static const VectorKernels avx512 = {squared_length_avx512, rotate_avx512, quantise_avx512, estimate_avx512,
+                                         measure_avx512,        decode_avx2,   unvisited_avx2,  insert_avx2};
+    if (strcmp(most, "portable") && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+        int is_wide = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+        return is_wide && strcmp(most, "avx2") ? &avx512 : &avx2;
+    }
 #endif
-    return portable_vector_kernels();
+    return &portable;
 }

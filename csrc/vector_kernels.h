@@ -1,4 +1,4 @@
-/* Distance kernels of the vector index, in a portable and an AVX2 version.
+/* Distance kernels of the vector index, in portable C, for AVX2 and for AVX-512 with VNNI.
  *
  * A vector is stored twice.
  * Its record is a RecordHeader and then a 2-bit code per rotated coordinate. In each block of
@@ -69,8 +69,8 @@ typedef struct {
     int (*insert)(Candidate *pool, int size, Candidate candidate);
 } VectorKernels;
 
-const VectorKernels *portable_vector_kernels(void);
-const VectorKernels *fastest_vector_kernels(void);
+/* The fastest that this processor runs. `most` holds it to "portable" or to "avx2". */
+const VectorKernels *vector_kernels(const char *most);
 
 static inline RecordHeader *record_at(const VectorLayout *layout, uint32_t slot) {
     return (RecordHeader *)(layout->records + slot * layout->record_bytes);

@@ -45,7 +45,7 @@ class Calibration:
             enough = (ef for ef, missed in zip(EFS, self._missed, strict=True) if missed <= MOST_MISSED)
             ef = next(enough, EFS[-1])
             self._graph.set_default_ef(0 if ef == EFS[0] else ef)
-            self._start_over(after=self._graph.table.count // 4)
+            self._start_over(after=self._graph.table.count // 2)
 
     def _start_over(self, after: int) -> None:
         self._until_due, self._observed, self._missed = after, 0, [0] * len(EFS)

@@ -21,11 +21,10 @@ from apollia_core.memory.index.native cimport (
     Slot,
     address,
     allocate,
-    fastest_vector_kernels,
-    portable_vector_kernels,
     record_at,
     row_at,
     scramble,
+    vector_kernels,
 )
 
 import os
@@ -55,8 +54,7 @@ cdef class Codec:
         self.layout.row_dim = round_up(dim, ROW_BLOCK)
         self.layout.record_bytes = round_up(sizeof(RecordHeader) + self.layout.code_dim // 4, 64)
         self.layout.row_bytes = self.layout.row_dim * (3 if self.layout.packed else 4) // 2
-        portable = os.environ.get("APOLLIA_VECTOR_KERNELS") == "portable"
-        self.kernels = portable_vector_kernels() if portable else fastest_vector_kernels()
+        self.kernels = vector_kernels(os.environb.get(b"APOLLIA_VECTOR_KERNELS", b""))
 
         self.centre = np.zeros(self.layout.code_dim, np.float32)
         self.origin = <float *>address(self.centre)

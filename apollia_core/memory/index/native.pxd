@@ -52,8 +52,7 @@ cdef extern from "vector_kernels.h" nogil:
         uint32_t (*unvisited)(const Slot *, int, const uint64_t *, Slot *) noexcept nogil
         int (*insert)(Candidate *, int, Candidate) noexcept nogil
 
-    const VectorKernels *portable_vector_kernels()
-    const VectorKernels *fastest_vector_kernels()
+    const VectorKernels *vector_kernels(const char *)
     RecordHeader *record_at(const VectorLayout *, Slot)
     uint32_t *row_at(const VectorLayout *, Slot)
     void prefetch_bytes(const void *, size_t)

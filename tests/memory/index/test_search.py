@@ -159,8 +159,10 @@ def test_duplicates_are_found_from_far_away(tmp_path):
         assert recall(searched, queries, mixed, ef=12) >= 0.95
 
 
-@pytest.mark.parametrize(("metric", "dim"), [("cosine", 384), ("ip", 200), ("l2", 200)])
-def test_portable_kernels_agree_with_the_fastest(tmp_path, monkeypatch, metric, dim):
+@pytest.mark.parametrize(("metric", "dim"), [("cosine", 384), ("cosine", 768), ("ip", 200), ("l2", 200)])
+@pytest.mark.parametrize("most", ["", "avx2"])
+def test_portable_kernels_agree_with_the_fastest(tmp_path, monkeypatch, metric, dim, most):
+    monkeypatch.setenv("APOLLIA_VECTOR_KERNELS", most)
     vectors, queries = embeddings(2500, dim), embeddings(60, dim, seed=1)
     fastest = index_of(vectors, metric)
     fastest.save(tmp_path / "index")
