@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self, Unpack
+from weakref import WeakValueDictionary
 
 import anyio
 from anyio import to_thread
@@ -64,7 +65,9 @@ class Runtime:
         self._rerankers: dict[str, Reranker] = {}
         self._indexes = LoadedIndexes()
         self._local: Local | None = None
-        self._contexts: set[Ctx] = set()
+        # A context that is dropped frees what it has, unless that is an MCP server, which must be closed.
+        self._contexts: WeakValueDictionary[int, Ctx] = WeakValueDictionary()
+        self._with_servers: set[Ctx] = set()
         self._closing = threading.Lock()  # Taken once, and never waited for: a fork may leave it held.
 
         model = setting("model", model)
@@ -128,9 +131,10 @@ class Runtime:
             budget=meter,
             secrets=declared,
             on_event=on_event,
-            on_close=self._contexts.discard,
+            on_hold=self._with_servers.add,
+            on_close=self._with_servers.discard,
         )
-        self._contexts.add(ctx)
+        self._contexts[id(ctx)] = ctx
         return ctx
 
     def stats(self) -> Stats:
@@ -218,8 +222,9 @@ class Runtime:
             stack.push_async_callback(self._indexes.aclose)
             for backend in self._router.backends.values():
                 stack.push_async_callback(backend.aclose)
-            for ctx in self._contexts.copy():
-                stack.push_async_callback(ctx.aclose)
+            for reference in self._contexts.valuerefs():  # A copy, which other threads cannot disturb.
+                if ctx := reference():
+                    stack.push_async_callback(ctx.aclose)
 
     def __repr__(self) -> str:
         return f"Runtime(backends={list(self._router.backends)}, default_backend={self._router.default!r})"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import anyio
@@ -39,6 +40,7 @@ class Ctx:
         budget: BudgetMeter | None = None,
         secrets: Secrets | None = None,
         on_event: Listener | None = None,
+        on_hold: Callable[[Ctx], object] | None = None,
         on_close: Callable[[Ctx], object] | None = None,
     ) -> None:
         self.llm = llm
@@ -50,7 +52,7 @@ class Ctx:
         self.events = Events(on_event)
         self.logger = agent_logger("default")
         self.offload = Offload()
-        self.tools = Toolbox(self, tools, self.budget, self.secrets)
+        self.tools = Toolbox(self, tools, self.budget, self.secrets, on_hold and partial(on_hold, self))
         self.closed = False
         self._on_close = on_close
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AsyncExitStack
 from copy import copy
 from dataclasses import replace
@@ -62,12 +62,18 @@ class Toolbox:
     """The tools of a context. Those of a server are known once the context is entered or first used."""
 
     def __init__(
-        self, ctx: object, sources: Iterable[ToolSource], budget: BudgetMeter, secrets: Secrets
+        self,
+        ctx: object,
+        sources: Iterable[ToolSource],
+        budget: BudgetMeter,
+        secrets: Secrets,
+        on_hold: Callable[[], object] | None = None,
     ) -> None:
         self.closed = False
         self._ctx = ctx  # Only handed to the tools that ask for it.
         self._budget = budget
         self._secrets = secrets
+        self._on_hold = on_hold  # Called when it takes a server, which only `aclose` gives back.
         self._lent: dict[str, Tool] = {}  # by full name: the tools of servers that only `react` was given
         self._held: set[McpServer] = set()
         self._own = Selection({}, [])  # What a descriptor among `sources` is looked up in.
@@ -172,6 +178,8 @@ class Toolbox:
             if server not in self._held and not self.closed:
                 server.hold()
                 self._held.add(server)
+                if self._on_hold:
+                    self._on_hold()
                 await server.start()
         await selection.refresh()
 

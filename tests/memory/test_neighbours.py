@@ -105,6 +105,17 @@ async def test_dropped_memories_hold_no_descriptors_and_open_ones_few(tmp_path):
     assert descriptors(tmp_path) == []
 
 
+async def test_contexts_that_are_never_closed_are_freed(tmp_path):
+    async with Runtime() as runtime:
+        for number in range(600):
+            assert await runtime.context(memory=tmp_path / f"{number % 3}.db").memory.recall("city") is None
+            assert number % 50 or len(descriptors(tmp_path)) <= 9
+        await anyio.sleep(0.1)
+        gc.collect()
+        assert descriptors(tmp_path) == []
+        assert not runtime._contexts
+
+
 async def test_the_index_and_the_embedders_check_outlive_each_context(path, embedding_model, monkeypatch):
     async with Runtime(embedding_model=embedding_model, threads=1) as runtime:
         async with runtime.context(memory=path) as ctx:
