@@ -38,5 +38,5 @@ def test_the_second_fails_without_our_kernels(monkeypatch):
 
 
 def test_the_vectors_are_those_of_llama_cpp_python():
-    embed.run(report := Report("embed", Settings(quick=True, repeats=1)))
+    embed.run(report := Report("embed", Settings(quick=True, repeats=1)), ["minilm"])
     assert report.find(embed.CASE, OURS, embed.COSINE_LOSS).median <= 1 - 0.998

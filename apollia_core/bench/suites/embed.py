@@ -1,9 +1,9 @@
-"""Embedding WordNet glosses with all-MiniLM-L6-v2, against llama-cpp-python and ONNX Runtime."""
+"""Embedding WordNet glosses with the default model and MiniLM, beside ONNX Runtime and llama-cpp-python."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
@@ -14,8 +14,9 @@ import numpy as np
 from llama_cpp import Llama
 
 from apollia_core import Runtime
+from apollia_core.bench.peers.onnx_encoder import onnx_encoder
 from apollia_core.bench.report.results import OURS, Metric, Report, Sample
-from apollia_core.bench.workloads.vectors import Vectors, glosses, onnx_embedder
+from apollia_core.bench.workloads.vectors import GRANITE, Vectors, glosses, onnx_embedder
 from apollia_core.machine import default_threads
 from apollia_core.models import resolve
 
@@ -26,17 +27,51 @@ LLAMA = "llama-cpp-python, defaults"
 ONNX = "ONNX Runtime fp32"
 TUNED: dict[str, Any] = {"quantisation": "Q8_0", "n_batch": 128, "n_ubatch": 128, "flash_attn": True}
 
-OPTIONS = [click.Option(["--texts"], default=1500, help="How many glosses to embed.")]
+PARTS = ("granite", "minilm")
+OPTIONS = [
+    click.Option(["--part"], type=click.Choice(PARTS), multiple=True, default=PARTS, show_default=True),
+    click.Option(["--texts"], default=1500, help="How many glosses to embed; Granite gets a fifth of them."),
+]
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _CALLERS = 32
+_GLOSSES_IN_A_LONG_TEXT = 15
 
 Embed = Callable[[list[str]], Vectors]
 
 
-def run(report: Report, texts: int = 1500) -> None:
+def run(report: Report, part: Sequence[str] = PARTS, texts: int = 1500) -> None:
     sample = glosses(min(texts, 300) if report.settings.quick else texts)
     threads = report.settings.threads or default_threads()
+    if "granite" in part:
+        _granite(report, sample[: max(len(sample) // 5, 1)], threads)
+    if "minilm" in part:
+        _minilm(report, sample, threads)
+
+
+def _granite(report: Report, short: list[str], threads: int) -> None:
+    step = _GLOSSES_IN_A_LONG_TEXT
+    long = [". ".join(short[start : start + step]) for start in range(0, len(short), step)]
+    with Runtime(embedding_model=GRANITE, threads=threads) as runtime:
+        systems: dict[str, Embed] = {OURS: runtime.blocking.embed_many}
+        if report.settings.peers:
+            try:
+                systems[ONNX] = onnx_encoder(GRANITE, threads, int8=False)
+                systems["ONNX Runtime int8"] = onnx_encoder(GRANITE, threads, int8=True)
+            except ImportError as error:
+                report.skip(ONNX, f"{error.name} is missing: pip install 'apollia_core[store-peers]'")
+        for embed in systems.values():
+            embed(short[:20])
+        for case, texts in {"Granite, short texts": short, "Granite, long texts": long}.items():
+            expected = systems[ONNX](texts) if ONNX in systems else None
+            tokens = anyio.run(runtime.embedder().embed_counted, texts)[1] / len(texts)
+            report.note(f"{case}: {len(texts)} of {tokens:.0f} tokens on average, on {threads} threads.")
+            report.interleave(
+                case, {name: partial(_measure, embed, texts, expected) for name, embed in systems.items()}
+            )
+
+
+def _minilm(report: Report, sample: list[str], threads: int) -> None:
     with ExitStack() as stack:
         runtime = stack.enter_context(Runtime(embedding_model=MODEL, threads=threads))
         systems: dict[str, Embed] = {
@@ -64,10 +99,12 @@ def llama(threads: int, quantisation: str = "F16", **options: Any) -> Iterator[E
         yield lambda texts: np.array(model.embed(texts, normalize=True), np.float32)
 
 
-def _measure(embed: Embed, texts: list[str], expected: Vectors) -> Sample:
+def _measure(embed: Embed, texts: list[str], expected: Vectors | None) -> Sample:
     start = time.perf_counter()
     vectors = embed(texts)
     elapsed = time.perf_counter() - start
+    if expected is None:
+        return {RATE: len(texts) / elapsed}
     return {RATE: len(texts) / elapsed, COSINE_LOSS: max(0.0, 1 - (vectors * expected).sum(axis=1).min())}
 
 

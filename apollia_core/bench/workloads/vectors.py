@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -36,29 +37,43 @@ def glosses(count: int) -> list[str]:
     return [ordered[i] for i in np.random.default_rng(0).permutation(len(ordered))[:count]]
 
 
-def onnx_embedder(threads: int) -> Callable[[list[str]], Vectors]:
-    """all-MiniLM-L6-v2 in fp32 by ONNX Runtime, so that the data owes nothing to our own embedder."""
+def onnx_session(path: str | Path, threads: int) -> Any:
     import onnxruntime
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
 
-    settings = Tokenizer.from_file(hf_hub_download(ENCODER, "tokenizer.json"))
-    settings.padding = settings.truncation = None
-    tokenizer = settings.compile()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(hf_hub_download(ENCODER, "onnx/model.onnx"), options)
+    return onnxruntime.InferenceSession(path, options)
+
+
+def plain_tokenizer(path: str | Path) -> Any:
+    from tokenizers import Tokenizer
+
+    settings = Tokenizer.from_file(str(path))
+    settings.padding = settings.truncation = None
+    return settings.compile()
+
+
+def equal_lengths(tokens: list[list[int]]) -> Iterator[tuple[NDArray[np.intp], NDArray[np.int64]]]:
+    """Batches of about 512 tokens that need no padding: their rows, and their tokens."""
+    lengths = np.array([len(ids) for ids in tokens])
+    for length in np.unique(lengths):
+        rows = np.flatnonzero(lengths == length)
+        for batch in np.array_split(rows, min(len(rows), -(-len(rows) * length // 512))):
+            yield batch, np.array([tokens[row] for row in batch])
+
+
+def onnx_embedder(threads: int) -> Callable[[list[str]], Vectors]:
+    """all-MiniLM-L6-v2 in fp32 by ONNX Runtime, so that the data owes nothing to our own embedder."""
+    from huggingface_hub import hf_hub_download
+
+    tokenizer = plain_tokenizer(hf_hub_download(ENCODER, "tokenizer.json"))
+    session = onnx_session(hf_hub_download(ENCODER, "onnx/model.onnx"), threads)
 
     def embed(texts: list[str]) -> Vectors:
-        tokens = [tokenizer.encode(text).ids for text in texts]
-        lengths = np.array([len(ids) for ids in tokens])
         vectors = np.empty((len(texts), 384), np.float32)
-        for length in np.unique(lengths):  # Texts of one length need no padding.
-            rows = np.flatnonzero(lengths == length)
-            for batch in np.array_split(rows, -(-len(rows) * length // 512)):
-                ids = np.array([tokens[row] for row in batch])
-                feed = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
-                vectors[batch] = session.run(None, feed)[0].mean(axis=1)
+        for rows, ids in equal_lengths([tokenizer.encode(text).ids for text in texts]):
+            feed = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+            vectors[rows] = session.run(None, feed)[0].mean(axis=1)
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
         return vectors
 
