@@ -24,7 +24,7 @@ _COUNT = click.IntRange(min=1)
 @click.option(
     "--embedding-model", metavar="REF", help="Default: Granite's multilingual, loaded on first use."
 )
-@click.option("--rerank-model", metavar="REF", help="Default: a multilingual MiniLM, loaded on first use.")
+@click.option("--rerank-model", metavar="REF", help="Default: an English MiniLM, loaded on first use.")
 @click.option(
     "--config",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),

@@ -1,7 +1,10 @@
 """Turns text into search terms. A term is known by its 8-byte digest.
 
-A word gives its stem. In a script written without spaces each character is a term, and so is each pair of
-neighbours, which finds 北京 in 北京大学. Neighbouring parts of "A-17" or "2026-03-14" make pairs as well.
+A word gives its stem: the French one in an entry that looks French, and otherwise the English one. A query
+looks for both, so a wrong guess never hides a word.
+
+In a script written without spaces each character is a term, and so is each pair of neighbours, which finds
+北京 in 北京大学. Neighbouring parts of "A-17" or "2026-03-14" make pairs as well.
 """
 
 from __future__ import annotations
@@ -11,6 +14,7 @@ import itertools
 import re
 import threading
 import unicodedata
+from collections.abc import Callable
 from typing import NamedTuple
 
 import Stemmer
@@ -18,7 +22,7 @@ import Stemmer
 from apollia_core.memory.hashes import digest, number
 
 _MAX_TERMS = 50_000
-_LONGEST_CACHED = 40
+_LONGEST_WORD = 40  # that is stemmed, or cached
 _UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Burmese, Khmer
     "\u3005-\u3007\u3040-\u30ff\u31f0-\u31ff\uac00-\ud7af"  # Japanese syllables, Korean
@@ -32,38 +36,48 @@ _WORD = re.compile(r"[^\s,;?!、。，；？！]+")
 _POSSESSIVE = re.compile(r"(?<=\w)['’]s\b")
 _LANGUAGE_NAME = re.compile(r"(?<![\w+#])([a-z]{1,7}(?=\+\+)|[a-z](?=#))(\+\+|#)(?![a-z+#])")  # C++, F#
 
-# English and French words that say little. A small store's statistics cannot tell them from the rest.
-_FUNCTION_WORDS = frozenset(
+# Words that say little, which a small store's statistics cannot tell from the rest. They show the language.
+_ENGLISH_WORDS = frozenset(
     re.findall(
         r"\w+",
         """a about am an and any are as at be been but by can could did do does for from had has have he her
         him his how i if in into is it its me my of on or our s she should so t than that the their them then
         there these they this those to was we were what when where which who whom whose why will with would
-        you your
-        au aux avec c ce ces cet cette combien d dans de des du elle elles en est et il ils j je l la le les
-        leur leurs lui m ma mes mon n ne nos notre nous ou par pourquoi qu quand que quel quelle quelles quels
-        qui quoi sa se ses sont sur ta tes tu un une vos votre vous y""",
+        you your""",
     )
 )
+_FRENCH_WORDS = frozenset(
+    re.findall(
+        r"\w+",
+        """a au aux avec c ce ces cet cette combien d dans de des du elle elles en est et il ils j je l la le
+        les leur leurs lui m ma me mes mon n ne nos notre nous on ou par pourquoi qu quand que quel quelle
+        quelles quels qui quoi s sa se ses sont sur t ta tes tu un une vos votre vous y""",
+    )
+)
+_FUNCTION_WORDS = _ENGLISH_WORDS | _FRENCH_WORDS
+_SAMPLE_CHARACTERS = 2000
 _FUNCTION_WORD_WEIGHT = 0.1
 _PAIR_WEIGHT = 0.5
 
 _stemmers = threading.local()  # One must not be shared between threads.
 
 
+Word = tuple[int, ...]  # The terms that it may be stored as. No entry has more than one of them.
+
+
 class Query(NamedTuple):
-    weights: dict[int, float]  # For each term.
-    words: set[int]  # The terms that stand for the query's words.
-    key_words: set[int]  # The same without function words, unless there is nothing else.
+    weights: dict[Word, float]  # For each word, and each pair.
+    words: set[Word]
+    key_words: set[Word]  # The same without function words, unless there is nothing else.
     runs: list[str]  # Three or more unspaced characters, whose pairs alone do not prove a match.
 
 
 def terms(text: str) -> bytes:
     """The digests of the text's terms, repeats included."""
-    # A loop in Python, which lets other threads run during a long text.
-    return b"".join(
-        [(_cached if len(word := m[0]) <= _LONGEST_CACHED else _digests)(word) for m in _WORD.finditer(text)]
-    )
+    sample = set(re.findall(r"\w+", text[:_SAMPLE_CHARACTERS].lower()))
+    stem = _french if len(sample & _FRENCH_WORDS) > len(sample & _ENGLISH_WORDS) else _english
+    words = (match[0] for match in _WORD.finditer(text))  # In Python, so that other threads get their turns.
+    return b"".join([(_cached if len(word) <= _LONGEST_WORD else _digests)(word, stem) for word in words])
 
 
 def parse(text: str) -> Query:
@@ -71,8 +85,8 @@ def parse(text: str) -> Query:
     query = Query({}, set(), set(), [])
     count = 0
 
-    def add(term: str, weight: float, *, is_word: bool) -> None:
-        key = number(term)
+    def add(weight: float, *spellings: str, is_word: bool) -> None:
+        key = tuple(map(number, dict.fromkeys(spellings)))
         query.weights[key] = max(weight, query.weights.get(key, 0))
         if is_word:
             query.words.add(key)
@@ -87,14 +101,14 @@ def parse(text: str) -> Query:
             run = list(group)
             if unspaced and len(run) > 1:
                 for pair in _pairs(run):
-                    add(pair, 1, is_word=True)
+                    add(1, pair, is_word=True)
                 query.runs.extend([" ".join(run)] * (len(run) > 2))
                 continue
-            stems = [_stem(part) for part in run]
-            for part, stem in zip(run, stems, strict=True):
-                add(stem, _FUNCTION_WORD_WEIGHT if part in _FUNCTION_WORDS else 1, is_word=True)
-            for pair in _pairs(stems):
-                add(pair, _PAIR_WEIGHT, is_word=False)
+            for part in run:
+                weight = _FUNCTION_WORD_WEIGHT if part in _FUNCTION_WORDS else 1
+                add(weight, _english(part), _french(part), is_word=True)
+            for pair in _pairs(run):
+                add(_PAIR_WEIGHT, pair, is_word=False)
     return query._replace(key_words=query.key_words or query.words)
 
 
@@ -103,9 +117,9 @@ def holds_runs(text: str, runs: list[str]) -> bool:
     return all(run in spelled for run in runs)
 
 
-def _digests(word: str) -> bytes:
-    stems = [_stem(part) for part in _parts(word)]
-    return b"".join([digest(term) for term in (*stems, *_pairs(stems))])
+def _digests(word: str, stem: Callable[[str], str]) -> bytes:
+    parts = _parts(word)
+    return b"".join([digest(stem(part)) for part in parts] + [digest(pair) for pair in _pairs(parts)])
 
 
 _cached = functools.lru_cache(maxsize=1 << 16)(_digests)
@@ -129,12 +143,22 @@ def _parts(word: str) -> list[str]:
     return parts
 
 
-def _stem(part: str) -> str:
-    if not (part.isascii() and part.isalpha() and len(part) <= _LONGEST_CACHED):
+def _english(part: str) -> str:
+    return _stem("english", part) or part
+
+
+def _french(part: str) -> str:
+    if not (stem := _stem("french", part)):
         return part
-    if not hasattr(_stemmers, "english"):
-        _stemmers.english = Stemmer.Stemmer("english", 0)
-    return str(_stemmers.english.stemWord(part))
+    return "fr:" + (stem.removesuffix("e") if len(stem) > 4 else stem)  # What is left of "ée" with no accent.
+
+
+def _stem(language: str, part: str) -> str | None:
+    if not (part.isascii() and part.isalpha() and len(part) <= _LONGEST_WORD):
+        return None
+    if not hasattr(_stemmers, language):
+        setattr(_stemmers, language, Stemmer.Stemmer(language, 0))
+    return str(getattr(_stemmers, language).stemWord(part))
 
 
 @functools.lru_cache(maxsize=1 << 16)

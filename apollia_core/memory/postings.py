@@ -80,9 +80,10 @@ def match(
     connection: sqlite3.Connection, space: int, query: Query, *, entries: int, terms: int, any_word: bool
 ) -> Matches:
     """Score every entry that matches. `entries` and `terms` are the namespace's totals."""
-    select = "SELECT list FROM postings WHERE space = ? AND term = ? ORDER BY first"
+    select = "SELECT list FROM postings WHERE space = ? AND term = ?"
     lists = [
-        b"".join([row[0] for row in connection.execute(select, (space, term))]) for term in query.weights
+        b"".join([block for term in word for (block,) in connection.execute(select, (space, term))])
+        for word in query.weights
     ]
     counts = np.array([len(data) // _WORD.itemsize for data in lists], np.int64)
     weights = np.log1p((entries - counts + 0.5) / (counts + 0.5)) * list(query.weights.values())
@@ -94,12 +95,12 @@ def match(
     scores, held = np.zeros(len(rows)), np.zeros(len(rows), np.int32)
     wanted = query.key_words if any_word else query.words
     per_term = _SATURATION * _LENGTH_SHARE * entries / terms
-    for term, weight, found, place in zip(query.weights, weights, postings, places, strict=True):
+    for word, weight, found, place in zip(query.weights, weights, postings, places, strict=True):
         if len(found):
             repeats = found.view(np.uint8)[2::8].astype(np.float32)
             damping = found.view("<u2")[::4] * np.float32(per_term) + _SATURATION * (1 - _LENGTH_SHARE)
             np.add.at(scores, place, weight * (_SATURATION + 1) * (repeats / (repeats + damping)))
-            if term in wanted:
+            if word in wanted:
                 held[place] += 1
     complete = held == len(wanted)
     scores[complete] *= _ALL_WORDS_FACTOR
@@ -110,8 +111,8 @@ def match(
 def _places(postings: list[Rows]) -> tuple[Rows, list[Rows]]:
     """Rows in order that include every posting's, and each posting's place among them."""
     rows = [found >> 24 for found in postings]
-    low = min(int(each[0]) for each in rows if len(each))
-    high = max(int(each[-1]) for each in rows if len(each))
+    low = min(int(each.min()) for each in rows if len(each))
+    high = max(int(each.max()) for each in rows if len(each))
     if high - low < 8 * sum(map(len, rows)):  # Dense enough to spare the sort.
         return np.arange(low, high + 1), [each - low for each in rows]
     distinct, places = np.unique(np.concatenate(rows), return_inverse=True)

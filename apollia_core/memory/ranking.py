@@ -19,7 +19,9 @@ Scores = NDArray[np.float64]
 Hits = list[tuple[Entry, float]]  # Best first.
 
 _CANDIDATES = 50  # From each half of a hybrid search.
-_KEYWORD_WEIGHT = 0.3
+_FEWEST_NEIGHBOURS = 20  # A wider walk misses fewer, and costs little beside the rest of a call.
+_KEYWORD_WEIGHT = 0.9
+_LEAST_SPREAD = 0.05
 
 
 class Search(NamedTuple):
@@ -36,26 +38,30 @@ def by_keyword(space: Space, search: Search) -> Hits:
 
 def by_meaning(space: Space, search: Search, index: VectorIndex, vector: Floats) -> Hits:
     allowed = space.rows(search.where) if search.where else None
-    return _hits(space, *_nearest(index, vector, search.limit, allowed))
+    rows, cosines = _nearest(index, vector, max(search.limit, _FEWEST_NEIGHBOURS), allowed)
+    return _hits(space, rows[: search.limit], cosines[: search.limit])
 
 
 def by_both(space: Space, search: Search, index: VectorIndex, vector: Floats) -> Hits:
     """Each half proposes candidates, and each candidate gets both scores.
 
     The keyword score counts as a share of what a full match would get. So it decides where the query's words
-    are found, and fades where they are not, as when the query is in another language.
+    are found, and fades where they are not, as when the query is in another language. Models
+    differ in how far apart their cosines lie, so its unit is the distance of the last candidate.
     """
     allowed = space.rows(search.where) if search.where else None
     depth = max(search.limit, _CANDIDATES)
     matches = _keyword_matches(space, search, allowed)
     rows, cosines = _nearest(index, vector, depth, allowed)
+    spread = max(1 - cosines[:_CANDIDATES].min(initial=1), _LEAST_SPREAD)
     others = np.setdiff1d(_best(matches.rows, matches.scores, depth)[0], rows, assume_unique=True)
     if len(others):
         others, their_cosines = _nearest(index, vector, len(others), others)
         rows, cosines = np.concatenate([rows, others]), np.concatenate([cosines, their_cosines])
     shares, found = np.zeros(len(rows)), is_among(rows, matches.rows)
     shares[found] = matches.scores[np.searchsorted(matches.rows, rows[found])] / matches.full_score
-    return _hits(space, *_best(rows, cosines + _KEYWORD_WEIGHT * shares, search.limit))
+    bonuses = _KEYWORD_WEIGHT * spread * shares / (1 + shares)  # Past a full match, more says little.
+    return _hits(space, *_best(rows, cosines + bonuses, search.limit))
 
 
 def _keyword_matches(space: Space, search: Search, allowed: Rows | None) -> Matches:

@@ -4,6 +4,6 @@ from apollia_core.models.reference import resolve
 
 DEFAULT_CHAT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_EMBEDDING_MODEL = "ibm-granite/granite-embedding-278m-multilingual"
-DEFAULT_RERANK_MODEL = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"
+DEFAULT_RERANK_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 __all__ = ["DEFAULT_CHAT_MODEL", "DEFAULT_EMBEDDING_MODEL", "DEFAULT_RERANK_MODEL", "resolve"]
