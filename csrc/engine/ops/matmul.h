@@ -153,7 +153,21 @@ static InputPlan plan_inputs(const apollia_matmul *m, const Kernel *kernel, int 
     return p;
 }
 
+/* One token waits for memory, which delivers whole rows faster and more steadily than panels. So a target may hand
+ * the larger super-blocks to another, ROW_READER, that reads them as they lie. */
+#ifdef ROW_READER
+extern const apollia_kernels ROW_READER;
+
+static const apollia_kernels *row_reader(const apollia_matmul *m) {
+    const Format *f = kernel_for(m->type)->format;
+    return m->tokens == 1 && arithmetic(f) == SUPERS && f->low.bits >= 4 ? &ROW_READER : NULL;
+}
+#else
+static const apollia_kernels *row_reader(const apollia_matmul *m) { return (void)m, NULL; }
+#endif
+
 static size_t matmul_scratch(const apollia_matmul *m, int threads) {
+    if (row_reader(m)) return row_reader(m)->matmul_scratch(m, threads);
     return team_bytes(threads) + threads * (routing_bytes(m) + plan_inputs(m, kernel_for(m->type), threads).group_bytes);
 }
 
@@ -167,6 +181,10 @@ static void round_group(const apollia_matmul *m, const Kernel *kernel, const Inp
 }
 
 static void matmul(const apollia_matmul *m, apollia_thread t) {
+    if (row_reader(m)) {
+        row_reader(m)->matmul(m, t);
+        return;
+    }
     const Kernel *kernel = kernel_for(m->type);
     const Format *f = kernel->format;
     const InputPlan p = plan_inputs(m, kernel, t.most);
