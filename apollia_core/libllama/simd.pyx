@@ -1,5 +1,5 @@
 # cython: language_level=3
-# distutils: sources = csrc/engine/targets/*.c
+# distutils: sources = csrc/engine/targets/[a-z]*.c
 # distutils: include_dirs = csrc
 # distutils: extra_compile_args = -O3
 """Holds the one compiled copy of csrc/engine, for the graph hook and the sampler."""
