@@ -6,7 +6,7 @@
 typedef enum {
     FLOATS, /* float weights and inputs */
     PAIRS,  /* float weights and inputs, both rounded to 16 bits with a scale for each stretch */
-    SHORTS, /* 16-bit weights and inputs, for signed bytes that are read as they lie, or would overflow a narrow sum */
+    SHORTS, /* 16-bit weights and inputs, for 8-bit weights, and levels that would overflow a narrow sum */
     BLOCKS, /* bytes, with a scale for each 32 weights and each 32 inputs */
     SUPERS, /* bytes, with a scale for each 256 weights and each 256 inputs, and integer steps */
 } Arithmetic;
@@ -14,7 +14,9 @@ typedef enum {
 INLINE Arithmetic arithmetic(const Format *f) {
     /* llama.cpp rounds the inputs to the weights' type. Pairs are far finer than BF16, but on real weights not than F16. */
     if (f->storage != CODES) return FAST_PAIRS && f->in_panels && f->storage == BF16 ? PAIRS : FLOATS;
-    if (f->is_signed) return NARROW_SUMS || (FAST_PAIRS && !f->in_panels && !f->levels) ? SHORTS : BLOCKS;
+    /* Bytes would be faster for 8-bit weights too. But rounding inputs that coarsely magnifies any difference in the order
+     * of a sum, so that drafts and grammars would turn one greedy reply in seven. */
+    if (f->is_signed) return NARROW_SUMS || (FAST_PAIRS && f->low.bits == 8) ? SHORTS : BLOCKS;
     return f->weights == SUPER ? SUPERS : BLOCKS;
 }
 
@@ -45,7 +47,8 @@ INLINE words levels_of(const Format *f, words low, words high, int weight) {
     return f->levels ? shuffle_bytes(spread_group(AT(four_words, f->levels)), codes) : codes;
 }
 
-/* The even or the odd bytes as shorts, with NARROW_SUMS. */
+/* The even or the odd bytes as shorts. */
 INLINE words every_other(words signed_bytes, int odd) {
+    if (!NARROW_SUMS) return (words)((shorts)(signed_bytes << 8 * !odd) >> 8);
     return dot_bytes((words){0}, (words){0} + (0x00010001u << 8 * odd), signed_bytes);
 }

@@ -7,6 +7,7 @@
 
 /* The weights of a row that are unpacked at a time. */
 INLINE int stretch_of(const Format *f) {
+    if (arithmetic(f) == SHORTS && f->in_panels && !NARROW_SUMS) return SUPER;
     return arithmetic(f) == BLOCKS ? SUPER : arithmetic(f) == PAIRS ? SUPER / 2 : f->weights;
 }
 

@@ -95,8 +95,11 @@ INLINE void round_shorts(const Format *f, const float *input, int length, float 
 }
 #else
 INLINE void round_shorts(const Format *f, const float *input, int length, float factor, int16_t *out) {
-    for (int i = 0; i < length; i += LANES) AT(halves, out + i) = low_halves((words)rounded(load(input + i) * factor));
-    (void)f;
+    const words in_fours = spread_group((four_words){0x03020100, 0x0B0A0908, 0x07060504, 0x0F0E0D0C});
+    for (int i = 0; i < length; i += LANES) {
+        const words values = (words)rounded(load(input + i) * factor);
+        AT(halves, out + i) = low_halves(f->in_panels ? shuffle_bytes(values, in_fours) : values);
+    }
 }
 #endif
 

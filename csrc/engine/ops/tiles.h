@@ -128,7 +128,7 @@ INLINE void multiply_super(const int sub_block, const int run, const int count, 
 DEFINE_MULTIPLY(INLINE, by_floats, FLOAT_TILE, 4 * BLOCK, multiply_floats(count, w, inputs, totals, ahead))
 DEFINE_MULTIPLY(OUTLINE, by_pairs, COLUMN_TILE, sizeof(PairInputs), multiply_pairs(count, w, length, inputs, totals, ahead))
 DEFINE_MULTIPLY(INLINE, by_32_shorts, COLUMN_TILE, 2 * BLOCK, multiply_shorts(count, w, BLOCK, inputs, totals, ahead))
-DEFINE_MULTIPLY(OUTLINE, by_256_shorts, COLUMN_TILE, 2 * SUPER, multiply_shorts(count, w, SUPER, inputs, totals, ahead))
+DEFINE_MULTIPLY(OUTLINE, by_256_shorts, COLUMN_TILE, 2 * SUPER, multiply_shorts(count, w, length, inputs, totals, ahead))
 DEFINE_MULTIPLY(OUTLINE, by_blocks, COLUMN_TILE, sizeof(ByteInputs), multiply_blocks(count, w, length, inputs, totals, ahead))
 DEFINE_MULTIPLY(OUTLINE, by_32_in_8, COLUMN_TILE, sizeof(ByteInputs), multiply_super(32, 8, count, w, inputs, totals, ahead))
 DEFINE_MULTIPLY(OUTLINE, by_32_in_4, COLUMN_TILE, sizeof(ByteInputs), multiply_super(32, 4, count, w, inputs, totals, ahead))
@@ -141,7 +141,7 @@ INLINE void multiply(const Format *f, const Unpacked *w, int length, const char 
     switch (arithmetic(f)) {
     case FLOATS: BY(floats); break;
     case PAIRS: BY(pairs); break;
-    case SHORTS: f->weights == BLOCK ? BY(32_shorts) : BY(256_shorts); break;
+    case SHORTS: stretch_of(f) == BLOCK ? BY(32_shorts) : BY(256_shorts); break;
     case BLOCKS: BY(blocks); break;
     case SUPERS:
         if (f->sub_block == 32) run_of(f) == 8 ? BY(32_in_8) : BY(32_in_4);
