@@ -46,7 +46,15 @@ class LoadedModel:
             sizes = sizes or wanted_sizes(model, settings)
             self.context_length = context_length(model, settings, sizes)
             capacity, sequences = sizes.cache_tokens, sizes.sequences
-            context = Context(model, capacity, sequences, threads, compute_lock, own_kernels=switches.kernels)
+            context = Context(
+                model,
+                capacity,
+                sequences,
+                threads,
+                compute_lock,
+                own_kernels=switches.kernels,
+                cache_type=sizes.cache_type,
+            )
             stack.callback(context.close)
             self._vocabulary = Vocabulary(model)
             self._prompts = PromptBuilder(

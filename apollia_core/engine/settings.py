@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from os import PathLike
-from typing import TYPE_CHECKING, Any, TypedDict, cast
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast
 
 if TYPE_CHECKING:
     from apollia_core.prompting.profiles import Profile
@@ -17,6 +17,7 @@ class Settings(TypedDict, total=False):
 
     context_length: int | None
     cache_tokens: int | None
+    cache_type: Literal["f16", "q8_0"] | None
     threads: int | None
     gpu_layers: int | None
     prefix_cache_dir: str | PathLike[str] | None
@@ -33,6 +34,8 @@ def checked(*layers: Mapping[str, Any]) -> Settings:
             raise TypeError(f"unexpected keyword argument {name!r}")
         if name in ("context_length", "cache_tokens", "threads") and (type(value) is not int or value < 1):
             raise ValueError(f"{name} must be a positive integer, got {value!r}")
+        if name == "cache_type" and value not in ("f16", "q8_0"):
+            raise ValueError(f"{name} must be 'f16' or 'q8_0', got {value!r}")
         if name == "gpu_layers" and type(value) is not int:
             raise ValueError(f"{name} must be an integer, got {value!r}")
         if name == "prefix_cache_dir" and not isinstance(value, str | PathLike):

@@ -34,6 +34,7 @@ _CELL_BYTES = 64  # llama.cpp's own record of a cached token
 class Sizes:
     cache_tokens: int
     sequences: int
+    cache_type: str = "f16"
 
 
 class Placement(TypedDict):
@@ -48,7 +49,15 @@ def _placed(gpu_layers: int | None, cpu_expert_layers: tuple[int, ...] = ()) -> 
 
 
 def footprint(model: Model, sizes: Sizes) -> Footprint:
-    context = Context(model, sizes.cache_tokens, sizes.sequences, 1, threading.Lock(), own_kernels=False)
+    context = Context(
+        model,
+        sizes.cache_tokens,
+        sizes.sequences,
+        1,
+        threading.Lock(),
+        own_kernels=False,
+        cache_type=sizes.cache_type,
+    )
     with closing(context):
         return context.footprint()
 
@@ -64,8 +73,9 @@ def wanted_sizes(model: Model, settings: Settings, gpu_bytes: int = 0) -> Sizes:
     if length > trained:
         raise ValueError(f"context_length={length} exceeds the model's {trained} positions")
     # Layers differ in their heads, or keep no keys, or a state for each sequence: only llama.cpp knows.
-    one = footprint(model, Sizes(_SAMPLE_TOKENS, 1))
-    two = footprint(model, Sizes(_SAMPLE_TOKENS, 2)) if model.is_recurrent else one
+    kind = settings.get("cache_type") or "f16"
+    one = footprint(model, Sizes(_SAMPLE_TOKENS, 1, kind))
+    two = footprint(model, Sizes(_SAMPLE_TOKENS, 2, kind)) if model.is_recurrent else one
     per_state = two.cache - one.cache
     per_token = (one.cache - per_state) // _SAMPLE_TOKENS + _CELL_BYTES
     per_token_on_host = (2 * one.host_cache - two.host_cache) // _SAMPLE_TOKENS
@@ -78,9 +88,11 @@ def wanted_sizes(model: Model, settings: Settings, gpu_bytes: int = 0) -> Sizes:
     if cache >= 2**31 or cache * per_token > 4 * memory_limit() + gpu_bytes:
         raise ModelLoadError(f"a cache of {cache} tokens does not fit in memory; lower cache_tokens")
     if not per_state:
-        return Sizes(cache, MOST_SEQUENCES)
+        return Sizes(cache, MOST_SEQUENCES, kind)
     logger.info("%s has states of %d KiB, and drafts for lone requests only", model.path, per_state >> 10)
-    return Sizes(cache, max(FEWEST_SEQUENCES, min(min(share, STATE_BYTES) // per_state, MOST_SEQUENCES)))
+    return Sizes(
+        cache, max(FEWEST_SEQUENCES, min(min(share, STATE_BYTES) // per_state, MOST_SEQUENCES)), kind
+    )
 
 
 def fit_to_gpus(path: Path, settings: Settings) -> tuple[Placement, Sizes | None]:
@@ -134,6 +146,7 @@ def _shrinking(model: Model, settings: Settings, gpu_bytes: int) -> list[Sizes]:
         Sizes(
             max(tokens, (tokens + (wanted.cache_tokens - tokens) * step // steps) // 256 * 256),
             sequences + (wanted.sequences - sequences) * step // steps,
+            wanted.cache_type,
         )
         for step in range(steps, -1, -1)
     ]

@@ -38,6 +38,7 @@ class Context:
         compute_lock: threading.Lock,
         *,
         own_kernels: bool,
+        cache_type: str = "f16",
     ) -> None:
         self.capacity = capacity
         self.sequences = sequences
@@ -46,6 +47,7 @@ class Context:
         self.is_recurrent = model.is_recurrent
         self._model = model
         self._compute_lock = compute_lock
+        self._cache_type = cache_type
         self.max_outputs = 128
         self.batch_size = 512 if model.on_gpu else 160
 
@@ -55,6 +57,7 @@ class Context:
         params.n_seq_max = self.sequences
         params.n_outputs_max = self.max_outputs
         params.n_threads = params.n_threads_batch = threads
+        params.type_k = params.type_v = getattr(api, f"GGML_TYPE_{cache_type.upper()}")
         params.kv_unified = params.no_perf = True
         params.swa_full = True  # llama.cpp never reuses a shared cell, however far behind the window.
         self._kernels = kernels.install(params, model) if own_kernels else kernels.SWITCHED_OFF
@@ -126,7 +129,8 @@ class Context:
         """Differs whenever a saved state might not mean the same to this context."""
         file = self._model.path.stat()
         build = (llama_cpp.__version__, api.llama_version(), api.llama_print_system_info())
-        return repr((self._model.path.resolve(), file.st_size, file.st_mtime_ns, build, self._kernels.family))
+        parts = (self._model.path.resolve(), file.st_size, file.st_mtime_ns, build, self._kernels.family)
+        return repr(parts if self._cache_type == "f16" else (*parts, self._cache_type))
 
     def close(self) -> None:
         if self._pointer:
