@@ -29,6 +29,10 @@ class ContextOverflow(ApolliaError):
         self.limit = limit
 
 
+class InvalidRequest(ApolliaError, ValueError):
+    """Stands in a batch's results for a call that would have raised `ValueError`."""
+
+
 class UnsupportedContent(ApolliaError):
     """The backend cannot take this kind of content, such as an image."""
 

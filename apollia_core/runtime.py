@@ -13,6 +13,7 @@ import anyio
 from anyio import to_thread
 
 from apollia_core.backends.base import Backend, Caller
+from apollia_core.embedding.encoders import Encoders
 from apollia_core.engine.settings import Settings, checked
 from apollia_core.llm.blocking import BackgroundLoop, BlockingLlm
 from apollia_core.llm.budget import Budget, BudgetMeter
@@ -23,10 +24,8 @@ from apollia_core.types import Optimisations, Stats
 
 if TYPE_CHECKING:
     from apollia_core.backends.local import Local
-    from apollia_core.embedding.embedder import Embedder
-    from apollia_core.embedding.reranker import Reranker
-    from apollia_core.embedding.worker import Options
     from apollia_core.harness import Ctx
+    from apollia_core.memory import Memory
 
 
 class Runtime:
@@ -59,15 +58,21 @@ class Runtime:
 
         self._engine = checked(settings.get("engine", {}), engine)
         self._compute_lock = threading.Lock()  # Chat and embedding take turns, to keep to `threads` together.
-        self._embedding_model = setting("embedding_model", embedding_model)
-        self._embedders: dict[str, Embedder] = {}
-        self._rerank_model = setting("rerank_model", rerank_model)
-        self._rerankers: dict[str, Reranker] = {}
+        self._encoders = Encoders(
+            setting("embedding_model", embedding_model),
+            setting("rerank_model", rerank_model),
+            {
+                "threads": self._engine.get("threads"),
+                "gpu_layers": self._engine.get("gpu_layers"),
+                "compute_lock": self._compute_lock,
+                "own_kernels": self._engine.get("optimisations", Optimisations()).kernels,
+            },
+        )
+        # Not methods: nothing may refer back to a runtime, so that it is freed as soon as it is dropped.
+        self.embedder, self.reranker = self._encoders.embedder, self._encoders.reranker
         self._indexes = LoadedIndexes()
         self._local: Local | None = None
-        # A context that is dropped frees what it has, unless that is an MCP server, which must be closed.
-        self._contexts: WeakValueDictionary[int, Ctx] = WeakValueDictionary()
-        self._with_servers: set[Ctx] = set()
+        self._lent: WeakValueDictionary[int, Ctx | Memory] = WeakValueDictionary()
         self._closing = threading.Lock()  # Taken once, and never waited for: a fork may leave it held.
 
         model = setting("model", model)
@@ -111,7 +116,7 @@ class Runtime:
             from apollia_core.memory import Memory
 
             # Unless the user chose an embedding model, a store keeps to the one that it was built with.
-            embedder_for = None if self._embedding_model else self.embedder
+            embedder_for = None if self._encoders.embedding_model else self.embedder
             store = Memory(
                 memory,
                 namespace=namespace,
@@ -131,47 +136,13 @@ class Runtime:
             budget=meter,
             secrets=declared,
             on_event=on_event,
-            on_hold=self._with_servers.add,
-            on_close=self._with_servers.discard,
         )
-        self._contexts[id(ctx)] = ctx
+        self._lent.update({id(part): part for part in (store, ctx) if part is not None})
         return ctx
 
     def stats(self) -> Stats:
         """The local engine's counters; all zero without a local model."""
         return self._local.stats() if self._local else Stats()
-
-    def embedder(self, reference: str | None = None) -> Embedder:
-        """The embedder for a model reference, or else the runtime's own. Its model loads on first use."""
-        from apollia_core.embedding.embedder import Embedder
-        from apollia_core.models import DEFAULT_EMBEDDING_MODEL
-
-        model = reference or self._embedding_model or DEFAULT_EMBEDDING_MODEL
-        embedder = self._embedders.get(str(model))
-        if embedder is None:
-            embedder = self._embedders.setdefault(str(model), Embedder(model, **self._encoder_options()))
-        self._router.ensure_open()  # Last, so that none is given out that `close` has not seen.
-        return embedder
-
-    def reranker(self, reference: str | None = None) -> Reranker:
-        """The cross-encoder for a model reference, or else the runtime's own. It loads on first use."""
-        from apollia_core.embedding.reranker import Reranker
-        from apollia_core.models import DEFAULT_RERANK_MODEL
-
-        model = reference or self._rerank_model or DEFAULT_RERANK_MODEL
-        reranker = self._rerankers.get(str(model))
-        if reranker is None:
-            reranker = self._rerankers.setdefault(str(model), Reranker(model, **self._encoder_options()))
-        self._router.ensure_open()
-        return reranker
-
-    def _encoder_options(self) -> Options:
-        return {
-            "threads": self._engine.get("threads"),
-            "gpu_layers": self._engine.get("gpu_layers"),
-            "compute_lock": self._compute_lock,
-            "own_kernels": self._engine.get("optimisations", Optimisations()).kernels,
-        }
 
     def __enter__(self) -> Self:
         self._router.ensure_open()
@@ -210,21 +181,19 @@ class Runtime:
                     await to_thread.run_sync(self._loop.stop)
 
     def _begin_closing(self) -> bool:
-        self._router.closed = True
+        self._router.closed = self._encoders.closed = True
         return self._closing.acquire(blocking=False)
 
     async def _release(self) -> None:
         async with AsyncExitStack() as stack:  # Runs them all, last first, even if one fails.
-            for embedder in list(self._embedders.values()):
-                stack.push_async_callback(to_thread.run_sync, embedder.close)
-            for reranker in list(self._rerankers.values()):
-                stack.push_async_callback(to_thread.run_sync, reranker.close)
+            for encoder in self._encoders.made():
+                stack.push_async_callback(to_thread.run_sync, encoder.close)
             stack.push_async_callback(self._indexes.aclose)
             for backend in self._router.backends.values():
                 stack.push_async_callback(backend.aclose)
-            for reference in self._contexts.valuerefs():  # A copy, which other threads cannot disturb.
-                if ctx := reference():
-                    stack.push_async_callback(ctx.aclose)
+            for reference in self._lent.valuerefs():
+                if (part := reference()) is not None:
+                    stack.push_async_callback(part.aclose)
 
     def __repr__(self) -> str:
         return f"Runtime(backends={list(self._router.backends)}, default_backend={self._router.default!r})"

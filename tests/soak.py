@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 from collections import Counter, defaultdict
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -21,7 +21,8 @@ import anyio
 import psutil
 
 from apollia_core import Runtime
-from apollia_core.engine import loading
+from apollia_core.bench.workloads.neighbours import BAD_OPTIONS
+from apollia_core.errors import IncompleteOutput
 from tests.engine.random_models import ask, letters, regret, write_model
 
 MODELS = ("llama", "qwen35", "gemma3")
@@ -48,7 +49,7 @@ class Load:
 
     async def round(self):
         actions = [self.prose, self.chat, self.stream, self.blocking, self.schema, self.tool]
-        actions += [self.cancel, self.leave_stream, self.drop_stream, self.memory]
+        actions += [self.cancel, self.leave_stream, self.drop_stream, self.memory, self.bad_neighbour]
 
         async def user(name):
             for action in self._rng.choices(actions, k=ACTIONS_PER_ROUND):
@@ -86,7 +87,7 @@ class Load:
 
     async def schema(self, _user):
         canary, schema = self._canary()
-        response = await self._llm.complete(self._question(), schema=schema)
+        response = await self._llm.complete(self._question(), schema=schema, describe_schema=False)
         assert response.parsed["canary"] == canary, response.content
 
     async def tool(self, _user):
@@ -118,6 +119,14 @@ class Load:
         hits = await self._resident.search(canary, mode=self._rng.choice(["keyword"] * 7 + ["hybrid"]))
         assert f"seen {canary}" in [hit["content"] for hit in hits]
         await self._resident.forget(event)
+
+    async def bad_neighbour(self, _user):
+        """Mostly the cheap kinds, so that a run still holds very many requests."""
+        name = self._rng.choices(list(BAD_OPTIONS), [20, 20, 1, 20, 1, 1])[0]
+        with suppress(ValueError, IncompleteOutput), anyio.move_on_after(0.1):
+            await self._llm.complete(ask("s", "u"), **BAD_OPTIONS[name](self._rng.randrange(1000)))
+        dropped = self.runtime.context(memory=self._database, namespace="dropped")
+        assert await dropped.memory.recall("canary") is None
 
     def _question(self):
         """From a fixed set, so that the bounded caches are full early in the run."""

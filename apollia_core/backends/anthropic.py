@@ -22,9 +22,9 @@ from apollia_core.backends.wire import (
     function,
     present,
     refuse,
-    subschemas,
     wire_name,
 )
+from apollia_core.schemas.reading import subschemas
 from apollia_core.types import JsonSchema, Message, Request, StopReason
 
 if TYPE_CHECKING:

@@ -19,7 +19,10 @@ from apollia_core.engine.loading import LoadedModel
 from apollia_core.engine.reading import Reader
 from apollia_core.engine.settings import Settings
 from apollia_core.errors import BackendNotConfigured
+from apollia_core.grammar.compiler import NotCompiled
+from apollia_core.lanes import Lane, also_stop_on
 from apollia_core.libllama.lifetime import Lifetime
+from apollia_core.prompting.builder import Prompt
 from apollia_core.schemas.validation import check_call
 from apollia_core.types import MalformedCall, ReplyEvent, Request, Stats, ToolCall
 
@@ -32,6 +35,7 @@ class Local:
     def __init__(self, model: str | PathLike[str], settings: Settings, compute_lock: threading.Lock) -> None:
         self._settings = settings
         self._lifetime = Lifetime(partial(LoadedModel, model, settings, compute_lock))
+        self._prompting, self._compiling = Lane(16), Lane(4)
         weakref.finalize(self, self._lifetime.abandon).atexit = False
 
     @property
@@ -49,7 +53,10 @@ class Local:
 
     async def generate(self, request: Request) -> AsyncGenerator[ReplyEvent, None]:
         self._lifetime.check()
-        job, reader = await to_thread.run_sync(self._prepare, request, abandon_on_cancel=True)
+        prepared = await self._prompting.run(self._prepare, request)
+        if isinstance(prepared, Prompt):
+            prepared = await self._compiling.run(self._compile, request, prepared)
+        job, reader = prepared
         with self._lifetime.use() as loaded:
             engine = loaded.engine
             engine.submit(job)
@@ -79,6 +86,16 @@ class Local:
     async def aclose(self) -> None:
         await to_thread.run_sync(self.close)
 
-    def _prepare(self, request: Request) -> tuple[Job, Reader]:
+    def _prepare(self, request: Request) -> tuple[Job, Reader] | Prompt:
+        """Only the prompt, if its grammar must be compiled first."""
         with self._lifetime.use() as loaded:
-            return loaded.prepare(request)
+            prompt = loaded.prompts.build(request)
+            try:
+                return loaded.prepare(request, prompt, may_compile=False)
+            except NotCompiled:
+                return prompt
+
+    def _compile(self, request: Request, prompt: Prompt) -> tuple[Job, Reader]:
+        with self._lifetime.use() as loaded:
+            also_stop_on(self._lifetime.check)
+            return loaded.prepare(request, prompt, may_compile=True)

@@ -15,7 +15,8 @@ from apollia_core.backends import openai_chat, openai_responses
 from apollia_core.backends.decoder import Decoder
 from apollia_core.backends.options import RemoteOptions, checked
 from apollia_core.backends.remote import Remote, raw
-from apollia_core.backends.wire import Json, present, refuse, subschemas, with_schema_described
+from apollia_core.backends.wire import Json, present, refuse, with_schema_described
+from apollia_core.schemas.reading import subschemas
 from apollia_core.types import JsonSchema, Request
 
 if TYPE_CHECKING:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from apollia_core.prompting.profiles import Profile
 from apollia_core.prompting.schema_prompt import described
+from apollia_core.schemas.reading import subschemas
 from apollia_core.types import JsonSchema, Message, Request, ToolSpec
 
 Json: TypeAlias = dict[str, Any]
@@ -69,18 +70,6 @@ def result_text(message: Json) -> str:
 def image_url(block: Json) -> str:
     source = block["source"]
     return source.get("url") or f"data:{source['media_type']};base64,{source['data']}"
-
-
-def subschemas(schema: JsonSchema) -> Iterator[JsonSchema]:
-    yield schema
-    children = [schema.get("items"), schema.get("additionalProperties")]
-    for keyword in ("properties", "$defs", "definitions"):
-        children += schema.get(keyword, {}).values()
-    for keyword in ("anyOf", "oneOf", "allOf", "prefixItems"):
-        children += schema.get(keyword, ())
-    for child in children:
-        if isinstance(child, dict):
-            yield from subschemas(child)
 
 
 def nested(schema: JsonSchema, pointer: str) -> JsonSchema:

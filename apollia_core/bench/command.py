@@ -21,6 +21,7 @@ SUITES = {
     "tasks": "Multi-step tasks solved, and the time for each.",
     "decode": "One stream of prose at several depths.",
     "kernels": "Bare forward passes in each weight format, against llama-bench.",
+    "neighbours": "Short requests beside slow or malformed ones.",
     "restart": "The first token after a restart, with the prefix cache on disk.",
     "gpu": "64 sampled streams, for a GPU.",
     "stream": "TokenStream against anyio's memory stream.",

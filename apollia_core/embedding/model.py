@@ -10,6 +10,7 @@ from apollia_core.errors import ModelLoadError
 from apollia_core.libllama.encoder import Encoder
 from apollia_core.libllama.kernels import replaces_repacking
 from apollia_core.libllama.model import Model
+from apollia_core.libllama.trial import try_loading
 from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.models import embedding_keys
 
@@ -37,6 +38,7 @@ class EncoderModel:
         self, path: Path, *, ranks: bool, threads: int, gpu_layers: int | None, own_kernels: bool
     ) -> None:
         repack = not (own_kernels and replaces_repacking(path, threads))
+        try_loading(path)
         self._model = model = Model(path, gpu_layers=gpu_layers, repack=repack)
         try:
             own_window = int(model.metadata(embedding_keys.WINDOW) or _MAX_WINDOW)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
@@ -13,7 +14,7 @@ from apollia_core.engine.cache.interface import KvCache
 from apollia_core.engine.drafting import Drafter
 from apollia_core.engine.job import Job
 from apollia_core.engine.scheduler import Scheduler
-from apollia_core.errors import BackendError
+from apollia_core.errors import BackendError, ModelLoadError
 from apollia_core.libllama.context import Context
 from apollia_core.libllama.lifetime import closed_error
 from apollia_core.types import Stats
@@ -51,6 +52,16 @@ class Engine:
         self._commands.put(partial(self._scheduler.resume, job))
 
     def _run(self) -> None:
+        try:
+            self._serve()
+        except BaseException as error:  # Even emptying the cache has failed.
+            logger.exception("the engine has stopped")
+            self._scheduler.refuse_all(partial(BackendError, f"the engine has stopped: {error!r}"))
+            for command in iter(self._commands.get, None):
+                with suppress(BaseException):
+                    command()
+
+    def _serve(self) -> None:
         scheduler = self._scheduler
         while True:
             try:
@@ -61,11 +72,13 @@ class Engine:
                     del command  # An idle engine holds on to no request.
                 else:
                     break
-            except Exception as error:
+            except ModelLoadError as error:
+                scheduler.fail(partial(ModelLoadError, str(error)), waiting_too=True)
+            except BaseException as error:  # A panic in Rust is no Exception.
                 logger.exception("a pass failed")
                 # Only llama.cpp's refusal of a batch is known to leave the queue sound.
                 is_contained = isinstance(error, BackendError)
                 scheduler.fail(
                     partial(BackendError, f"inference failed: {error}"), waiting_too=not is_contained
                 )
-        scheduler.fail(closed_error, waiting_too=True)
+        scheduler.refuse_all(closed_error)

@@ -33,6 +33,8 @@ class Job:
     prompt_length: int = field(init=False)
     cached_tokens: int | None = None  # set when first admitted
     forced_tokens: int = 0
+    times_passed: int = 0  # by later jobs, while it was queued
+    is_hurried: bool = False  # It has passed a long prompt that is being read.
     stop_reason: StopReason | None = None
     outcome: Finished | None = None
     guesses: Guesses = field(default_factory=Guesses)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from array import array
 from contextlib import ExitStack, closing
-from functools import partial
 from os import PathLike
 
 from apollia_core.engine.cache import open_cache
@@ -23,10 +22,11 @@ from apollia_core.grammar.worker import Worker
 from apollia_core.libllama import kernels
 from apollia_core.libllama.context import Context
 from apollia_core.libllama.model import Model
+from apollia_core.libllama.trial import try_loading
 from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.machine import default_threads
 from apollia_core.models import resolve
-from apollia_core.prompting.builder import PromptBuilder
+from apollia_core.prompting.builder import Prompt, PromptBuilder
 from apollia_core.streaming import TokenStream
 from apollia_core.types import Optimisations, Request
 
@@ -37,7 +37,7 @@ class LoadedModel:
     def __init__(self, reference: str | PathLike[str], settings: Settings, compute_lock: threading.Lock):
         self._switches = switches = settings.get("optimisations", Optimisations())
         with ExitStack() as stack:
-            path = resolve(reference)
+            try_loading(path := resolve(reference))
             threads = settings.get("threads") or default_threads()
             repack = not (switches.kernels and kernels.replaces_repacking(path, threads))
             placement, sizes = fit_to_gpus(path, settings)
@@ -57,11 +57,11 @@ class LoadedModel:
             )
             stack.callback(context.close)
             self._vocabulary = Vocabulary(model)
-            self._prompts = PromptBuilder(
+            self.prompts = PromptBuilder(
                 model, self._vocabulary, self.context_length, settings.get("dialect"), settings.get("profile")
             )
-            self._grammars = Grammars(self._vocabulary)
-            self._compiler = stack.enter_context(closing(Worker("apollia-grammar")))
+            compiler = stack.enter_context(closing(Worker("apollia-grammar")))
+            self._grammars = Grammars(self._vocabulary, compiler)
             self._workspace = Workspace(self._vocabulary.size)
             self._sampling = SamplingDefaults(model)
             cache = open_cache(context, switches.prefix_sharing, settings.get("prefix_cache_dir"))
@@ -71,13 +71,12 @@ class LoadedModel:
             stack.callback(self.engine.close)
             self.close = stack.pop_all().close
 
-    def prepare(self, request: Request) -> tuple[Job, Reader]:
-        """Render, tokenise and compile the grammar, off the engine's thread."""
-        prompt = self._prompts.build(request)
+    def prepare(self, request: Request, prompt: Prompt, *, may_compile: bool) -> tuple[Job, Reader]:
+        """Runs off the engine's thread. Raises `NotCompiled` where it would have to compile, and may not."""
         limit = self.context_length
         constraint = None
-        if self._switches.grammars and (request.tools or request.schema is not None):
-            constraint = self._compiler.call(partial(self._grammars.constraint, request, prompt))
+        if self._switches.grammars:
+            constraint = self._grammars.constraint(request, prompt, may_compile=may_compile)
         job = Job(
             array("i", prompt.tokens),
             min(limit, len(prompt.tokens) + (request.max_tokens or limit)),
@@ -88,6 +87,6 @@ class LoadedModel:
             Reader(request, prompt) if request.stop else None,
             None if prompt.thinking_budget is None else ThinkingBudget(prompt),
             self._switches.forced_tokens,
-            self._prompts.anchors(request, prompt) if self._wants_anchors else (),
+            self.prompts.anchors(request, prompt) if self._wants_anchors else (),
         )
         return job, Reader(request, prompt)

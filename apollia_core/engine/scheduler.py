@@ -6,6 +6,7 @@ come back, since its tokens say everything: that is both pre-emption and back-pr
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,13 +17,17 @@ from apollia_core.engine.cache.interface import KvCache, Sequence
 from apollia_core.engine.drafting import LARGE_PASS, Drafter, PassCost
 from apollia_core.engine.job import Job
 from apollia_core.engine.matching import common_length
-from apollia_core.errors import ApolliaError
+from apollia_core.errors import ApolliaError, BackendError
 from apollia_core.libllama.context import Context
 from apollia_core.types import Stats
 
 WORTH_WAITING_FOR = 8  # shared tokens that another job is about to evaluate
 GROWTH_ALLOWANCE = 32  # cells kept free per running job, so that admission does not cause pre-emption
 STALL_SECONDS = 0.3  # of prefill per pass, while other jobs are streaming
+HURRIED_TOKENS = 16  # A job that has passed a long prompt gets this many at a quicker pace,
+HURRIED_STALL_SECONDS = 0.03  # with only this much prefill per pass.
+ELDEST_ROWS = 16
+MOST_PASSINGS = 64  # of a queued job, by later ones
 LOOK_AHEAD = 64  # queued jobs considered per pass
 
 
@@ -59,6 +64,7 @@ class Scheduler:
         self._queued: OrderedDict[Job, None] = OrderedDict()
         self._running: dict[Job, Sequence] = {}  # oldest first
         self._parked: set[Job] = set()
+        self._refusal: Callable[[], ApolliaError] | None = None
         stats.prefix_reuse, stats.max_running = cache.sharing, self._max_running
         if drafter.echoes:
             stats.drafting = "lone requests" if drafter.lone_only else "on"
@@ -68,12 +74,14 @@ class Scheduler:
         return bool(self._running or self._queued)
 
     def add(self, job: Job) -> None:
+        if self._refusal:
+            return job.end(self._refusal())
         self._queued[job] = None
         self._count()
         try:
             job.force()  # What the grammar opens with is evaluated with the prompt.
-        except ApolliaError as error:
-            self.remove(job, error)
+        except BaseException as error:
+            self.remove(job, _as_ours(error))
         else:
             self._count_reply(job, 0, 0)
             if job.stop_reason:
@@ -95,11 +103,20 @@ class Scheduler:
     def fail(self, error: Callable[[], ApolliaError], *, waiting_too: bool) -> None:
         """End the running jobs and empty the cache, whose state is in doubt."""
         failed = [*self._running, *self._queued, *self._parked] if waiting_too else [*self._running]
-        self._running.clear()
         self._cache.clear()
+        self._running.clear()
         self._count()
         for job in failed:
             self.remove(job, error())
+
+    def refuse_all(self, error: Callable[[], ApolliaError]) -> None:
+        """End every job, now and later, without touching the cache."""
+        self._refusal, jobs = error, [*self._running, *self._queued, *self._parked]
+        for holder in (self._running, self._queued, self._parked):
+            holder.clear()
+        self._count()
+        for job in jobs:
+            job.end(error())
 
     def step(self) -> None:
         self._admit()
@@ -123,25 +140,41 @@ class Scheduler:
             self._count()
 
     def _admit(self) -> None:
-        for job in list(islice(self._queued, LOOK_AHEAD)):
-            unevaluated = sum(len(other.tokens) - held.length for other, held in self._running.items())
-            # A job admitted before the batch has room for it would miss what is cached in the meantime.
-            if len(self._running) >= self._max_running or unevaluated >= self._context.batch_size:
+        """In order of arrival, except that a job passes those that have over twice as much to read."""
+        newest = islice(reversed(self._queued), max(0, min(LOOK_AHEAD // 4, len(self._queued) - LOOK_AHEAD)))
+        passed: list[Job] = []
+        least_passed = math.inf
+        for job in [*islice(self._queued, LOOK_AHEAD), *reversed(list(newest))]:
+            if len(self._running) >= self._max_running:
                 return
             reusable = job.tokens[:-1]  # The last token is evaluated in any case, for its logits.
             cached = self._cache.match(reusable)
-            if self._promised(job) >= cached + WORTH_WAITING_FOR:
+            size, pending = len(job.tokens) - cached, list(map(self._pending, self._running))
+            if 2 * size > least_passed or self._promised(job) >= cached + WORTH_WAITING_FOR:
                 continue
-            needed = len(job.tokens) - cached + unevaluated + GROWTH_ALLOWANCE * len(self._running)
-            if self._running and self._cache.available(reusable) < needed:
-                return
-            self._cache.restore(reusable)
+            # A job admitted before the batch has room for it would miss what is cached in the meantime.
+            is_early = sum(other for other in pending if other <= 2 * size) >= self._context.batch_size
+            needed = size + sum(pending) + GROWTH_ALLOWANCE * len(self._running)
+            if is_early or (self._running and self._cache.available(reusable) < needed):
+                if job.times_passed >= MOST_PASSINGS:
+                    return
+                passed.append(job)
+                least_passed = size
+                continue
+            if not self._cache.restore(reusable, may_wait=not self._running):
+                continue
+            for other in passed:
+                other.times_passed += 1
+            job.is_hurried = any(other > 2 * max(size, self._context.batch_size) for other in pending)
             del self._queued[job]
             sequence = self._running[job] = self._cache.acquire(reusable)
             self._cache.plan(sequence, job.prompt_length, job.anchors)
             if job.cached_tokens is None:
                 job.cached_tokens = min(sequence.length, job.prompt_length)
                 self._stats.cached_tokens += job.cached_tokens
+
+    def _pending(self, job: Job) -> int:
+        return len(job.tokens) - self._running[job].length
 
     def _promised(self, job: Job) -> int:
         """How many of the job's first tokens the prompts now being read will offer."""
@@ -153,7 +186,7 @@ class Scheduler:
         return max(promises, default=0)
 
     def _plan(self) -> list[Share]:
-        """Streams and their drafts come first, then prompts in order of arrival."""
+        """Streams and their drafts come first, then prompts, the shortest first."""
         room = self._context.batch_size
         shares: list[Share] = []
 
@@ -176,10 +209,19 @@ class Scheduler:
         if not self._drafter.lone_only or (is_lone and shares[0].job.reply_length > 0):
             room -= self._add_drafts(shares, 0, room // 2 if prompts else room)
         drafted = len(shares)
+        rows, eldest = room, prompts[:1]
+        prompts.sort(key=self._pending)
         if streams and self._cost.per_row:
-            room -= take(prompts, min(room, max(LARGE_PASS, int(STALL_SECONDS / self._cost.per_row))))
-        else:
-            room -= take(prompts, room)
+            rows = min(room, max(LARGE_PASS, int(STALL_SECONDS / self._cost.per_row)))
+        if any(job.is_hurried and job.reply_length < HURRIED_TOKENS for job in self._running):
+            short = sum(size for size in map(self._pending, prompts) if size <= self._context.batch_size)
+            rows = min(rows, short + max(ELDEST_ROWS, int(HURRIED_STALL_SECONDS / (self._cost.per_row or 1))))
+        # Shorter prompts may keep coming, so the eldest is sure of some rows.
+        kept = min(ELDEST_ROWS, rows) if eldest != prompts[:1] else 0
+        others = [job for job in prompts if job not in eldest]
+        before = sum(self._pending(job) < self._pending(eldest[0]) for job in others)
+        used = take(others[:before], rows - kept)
+        room -= used + take(eldest + others[before:], rows - used)
         if not self._drafter.lone_only:
             self._add_drafts(shares, drafted, room)
         shares.sort(key=lambda share: self._running[share.job].id)  # llama.cpp batches some models only so.
@@ -221,9 +263,9 @@ class Scheduler:
             try:
                 if share.samples:
                     self._sample(share, sequence, row + share.count - 1)
-            except ApolliaError as error:
+            except BaseException as error:
                 self._cache.release(self._running.pop(job))
-                self.remove(job, error)
+                self.remove(job, _as_ours(error))
             else:
                 if prefilled > 0:
                     stats.prefilled_tokens += prefilled
@@ -285,3 +327,7 @@ class Scheduler:
         self._stats.active_requests = len(self._queued) + len(self._running) + len(self._parked)
         self._stats.cache_tokens_used = self._cache.used
         self._stats.checkpoints, self._stats.restored_tokens = self._cache.checkpoints, self._cache.restored
+
+
+def _as_ours(error: BaseException) -> ApolliaError:
+    return error if isinstance(error, ApolliaError) else BackendError(f"inference failed: {error!r}")

@@ -85,7 +85,7 @@ def wanted_sizes(model: Model, settings: Settings, gpu_bytes: int = 0) -> Sizes:
     cache = settings.get("cache_tokens") or max(
         min(2 * trained, affordable, LARGEST_CACHE), SMALLEST_CACHE, length
     )
-    if cache >= 2**31 or cache * per_token > 4 * memory_limit() + gpu_bytes:
+    if cache >= 2**31 or cache * per_token > memory_limit() + gpu_bytes:
         raise ModelLoadError(f"a cache of {cache} tokens does not fit in memory; lower cache_tokens")
     if not per_state:
         return Sizes(cache, MOST_SEQUENCES, kind)

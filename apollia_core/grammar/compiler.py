@@ -6,7 +6,11 @@ import functools
 import json
 import logging
 import threading
+import time
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from typing import TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
@@ -16,6 +20,7 @@ from apollia_core.grammar.constraint import Constraint
 from apollia_core.grammar.lark import LIMITS, Rules
 from apollia_core.grammar.replies import Shape, reply_grammar
 from apollia_core.grammar.values import Json, arguments
+from apollia_core.grammar.worker import Worker
 from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.prompting.builder import Prompt
 from apollia_core.schemas.validation import validator_for
@@ -23,8 +28,15 @@ from apollia_core.toolcalls.dialects import Dialect, Syntax
 from apollia_core.types import JsonSchema, Request
 
 _REFUSED_MARKER_LENGTH = 6  # A marker that takes several tokens is stopped early.
+_KEPT, _KEPT_CHARACTERS = 64, 2 << 20  # grammars, and the size of their schemas
+
+_Key: TypeAlias = tuple[Shape, str]
 
 logger = logging.getLogger("apollia_core.grammar")
+
+
+class NotCompiled(Exception):
+    """The grammar is not among those kept."""
 
 
 class _Tokens:
@@ -63,18 +75,20 @@ class _Tokens:
 class Grammars:
     """Compiles grammars for one vocabulary and keeps the recent ones. Thread-safe."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, worker: Worker | None = None) -> None:
         self._vocabulary = vocabulary
-        # Requests that arrive together with the same tools wait for one compilation.
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # held only for moments
         self._tokenizers: dict[frozenset[str], LLTokenizer] = {}
-        self._matchers = functools.lru_cache(maxsize=64)(self._compile)
+        self._making_tokenizer = threading.Lock()
+        self._kept: OrderedDict[_Key, list[LLMatcher]] = OrderedDict()  # least recently used first
+        self._compiling: WeakValueDictionary[_Key, threading.Semaphore] = WeakValueDictionary()
+        self._worker = worker
 
     @functools.cached_property
     def _visible(self) -> NDArray[np.uint8]:
         return np.packbits([not piece.isspace() for piece in self._vocabulary.pieces], bitorder="little")
 
-    def constraint(self, request: Request, prompt: Prompt) -> Constraint | None:
+    def constraint(self, request: Request, prompt: Prompt, *, may_compile: bool = True) -> Constraint | None:
         """None if the reply is free. Raises ValueError for a schema that cannot be used."""
         tools = {
             tool.name: tool.input_schema
@@ -97,17 +111,10 @@ class Grammars:
             prompt.may_reason,
         )
         try:
-            with self._lock:
-                matcher, usual = self._matchers(shape, json.dumps([tools, request.schema]))
-                constraint = Constraint(
-                    matcher.deep_copy(),
-                    [other.deep_copy() for other in usual],
-                    self._vocabulary,
-                    self._visible,
-                    shape.closing,
-                )
+            matcher, *usual = self._matchers((shape, json.dumps([tools, request.schema])), may_compile)
         except RecursionError:
             raise ValueError("a schema is nested too deeply") from None
+        constraint = Constraint(matcher, usual, self._vocabulary, self._visible, shape.closing)
         if request.schema is not None and not call_required:
             for token in self._vocabulary.tokenize_continuation(prompt.begun) if prompt.begun else ():
                 if not constraint.allows(token):
@@ -117,16 +124,43 @@ class Grammars:
                 constraint.advance(token)
         return constraint
 
-    def _compile(self, shape: Shape, schemas: str) -> tuple[LLMatcher, list[LLMatcher]]:
+    def _matchers(self, key: _Key, may_compile: bool) -> list[LLMatcher]:
+        if copies := self._copies(key):
+            return copies
+        if not may_compile:
+            raise NotCompiled
+        with self._lock:
+            turn = self._compiling.setdefault(key, threading.Semaphore())
+        with turn:  # Requests that arrive together with the same tools wait for one compilation.
+            if copies := self._copies(key):
+                return copies
+            compile_ = functools.partial(self._compile, *key)
+            matchers = self._worker.call(compile_) if self._worker else compile_()
+            with self._lock:
+                self._kept[key] = matchers
+                size = sum(len(schemas) for _, schemas in self._kept)
+                while len(self._kept) > _KEPT or (size > _KEPT_CHARACTERS and len(self._kept) > 1):
+                    size -= len(self._kept.popitem(last=False)[0][1])
+                return [matcher.deep_copy() for matcher in matchers]
+
+    def _copies(self, key: _Key) -> list[LLMatcher]:
+        with self._lock:
+            if key in self._kept:
+                self._kept.move_to_end(key)
+            return [matcher.deep_copy() for matcher in self._kept.get(key, ())]
+
+    def _compile(self, shape: Shape, schemas: str) -> list[LLMatcher]:
         tools, answer = json.loads(schemas)
-        tokenizer = self._tokenizer(shape.dialect)
+        with self._making_tokenizer:
+            tokenizer = self._tokenizer(shape.dialect)
+        new_rules = functools.partial(Rules, started=time.thread_time())
         matcher, *usual = (
             LLMatcher(tokenizer, _written(rules, shape, tools, answer), log_level=0, limits=LIMITS)
-            for rules in (Rules(), Rules(usual=True, ordered=True), Rules(usual=True))
+            for rules in (new_rules(), new_rules(usual=True, ordered=True), new_rules(usual=True))
         )
         if matcher.is_error():
             raise ValueError(f"the tools and schema make no usable grammar: {matcher.get_error()[:500]}")
-        return matcher, [other for other in usual if not other.is_error()]
+        return [matcher, *(other for other in usual if not other.is_error())]
 
     def _syntaxes(self, dialect: Dialect) -> list[Syntax]:
         """The template's own syntax, and any other that this vocabulary has an opening token for."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from llguidance import regex_to_lark
 
+from apollia_core.lanes import stop_if_cancelled
 from apollia_core.schemas.patterns import members, parts
 from apollia_core.schemas.validation import validator_for
 
@@ -127,6 +128,7 @@ def _spelled(spelling: Spelling, atom: str) -> str:
         units, takes_pairs = f"([0-9a-ce-fA-CE-F]{_HEX}|[dD][0-7]){_HEX}{{2}}", True
         short = [letter for _, letter in spelling.short_escapes]
     else:
+        stop_if_cancelled()
         matches = validator_for({"pattern": f"^{atom}$"}).is_valid
         planes = _BASIC_PLANE if _REACHES_PAST_ASCII.search(atom) else [range(128)]
         units = _any_of(

@@ -12,6 +12,8 @@ from apollia_core.grammar.lark import ANYTHING, Rules, compiles, text
 from apollia_core.grammar.numbers import number
 from apollia_core.grammar.strings import Spelling, Unenforceable
 from apollia_core.schemas.formats import FORMATS
+from apollia_core.schemas.limits import MAX_FORCED_CHARACTERS
+from apollia_core.schemas.patterns import least_length
 from apollia_core.schemas.types import ANY_TYPE, alternatives, type_of
 from apollia_core.schemas.validation import validator_for
 from apollia_core.toolcalls.dialects import Syntax
@@ -19,6 +21,7 @@ from apollia_core.toolcalls.writing import field_key, write_json, write_value
 from apollia_core.types import JsonSchema
 
 _TRACKED_KEYS = 64  # A rule's parameter has that many bits.
+_LONGEST_USUAL = 200  # characters of a constant
 _BARE_KEY = r"/[A-Za-z_][A-Za-z0-9_]{0,99}/"
 _CONDITIONAL = {"if", "dependentSchemas"}  # They may allow keys that `properties` does not list.
 _UNENFORCED = {"not", "uniqueItems", "contains", "dependentRequired", "unevaluatedItems", *_CONDITIONAL}
@@ -48,11 +51,17 @@ class Json:
         if identity not in self._values:
             name = self._values[identity] = self._rules.reserve()
             found = [rule for option in self._options(schema) for rule in self._typed(option) if rule]
-            self._rules.define(name, dict.fromkeys(found) or ['"\\u0000"'])  # Recursion may have named it.
+            # Recursion may have named an impossible value. And references can multiply the usual text, which
+            # is computed in one piece up to the next choice.
+            is_choice = not found or (self._rules.usual and isinstance(schema, dict) and "$ref" in schema)
+            self._rules.define(name, [*dict.fromkeys(found), *['"\\u0000"'] * is_choice])
             self._values[identity] = name if found else None
         return self._values[identity]
 
     def name(self, name: str) -> str:
+        _check_forced(len(name))
+        if self._rules.usual and len(name) > _LONGEST_USUAL:
+            return self._string({})
         if self._rules.usual and self.spellings[0].quote == '"':
             return self._rules.terminal(text(write_json(name)))
         return self._quoted(lambda spelling: spelling.exactly(name))
@@ -65,6 +74,7 @@ class Json:
 
     def _typed(self, schema: JsonSchema) -> Iterator[str | None]:
         if (constants := _constants(schema)) is not None:
+            _check_forced(max((len(value) for value in constants if isinstance(value, str)), default=0))
             yield from map(self._constant, constants)
             return
         for kind in [schema["type"]] if "type" in schema else sorted(ANY_TYPE - {"integer"}):
@@ -121,6 +131,7 @@ class Json:
         conditions = [spelling.any(int(schema.get("minLength", 0)), schema.get("maxLength"))]
         known = FORMATS.get(schema.get("format", ""))
         for pattern in filter(None, [known and f"^(?:{known.pattern})$", schema.get("pattern")]):
+            _check_forced(max(least_length(pattern), int(schema.get("minLength", 0))))
             is_enforced = False
             with suppress(Unenforceable):
                 condition, is_exact = spelling.matching(pattern)
@@ -145,7 +156,8 @@ class Json:
             return None
         rest = ""
         if other and most != len(listed):
-            counts = f"{max(least - len(listed), 0)},{'' if most is None else int(most) - len(listed)}"
+            more = 0 if self._rules.usual else max(least - len(listed), 0)
+            counts = f"{more},{'' if most is None else int(most) - len(listed)}"
             rest = f"({self._comma} {other} {gap}){{{counts}}}"
         for index, item in reversed(list(enumerate(listed))):
             rest = self._rules.rule(f"{self._comma if index else ''} {item} {gap} {rest}") + "?" * (
@@ -317,6 +329,7 @@ class Parameters(_Bare):
             if (constants := _constants(option) or constants) is not None:
                 for constant in constants:
                     if isinstance(constant, str):
+                        _check_forced(len(constant))
                         values.append((True, text(constant + ending)))
                     else:
                         rule = self._json._constant if isinstance(constant, dict | list) else self._word
@@ -337,6 +350,11 @@ class Parameters(_Bare):
 def arguments(rules: Rules, syntax: Syntax, schema: JsonSchema) -> str | None:
     notation = {"keywords": Keywords, "fields": Fields, "parameters": Parameters}.get(syntax.notation)
     return (notation(rules, schema, syntax) if notation else Json(rules, schema)).arguments()
+
+
+def _check_forced(characters: int) -> None:
+    if characters > MAX_FORCED_CHARACTERS:
+        raise ValueError(f"a schema dictates a string of more than {MAX_FORCED_CHARACTERS:,} characters")
 
 
 def _either(rules: Rules, options: list[str | None]) -> str | None:

@@ -6,9 +6,11 @@ to many times that peak. The standard executors would refuse calls once the main
 
 from __future__ import annotations
 
+import contextvars
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -18,13 +20,20 @@ T = TypeVar("T")
 class Worker:
     def __init__(self, name: str) -> None:
         self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._busy = threading.Lock()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
 
     def call(self, work: Callable[[], T]) -> T:
-        future = Future[T]()
-        self._calls.put((work, future))
-        return future.result()
+        """If the thread is busy, the work runs on the caller's: it must not wait behind slow work."""
+        if not self._busy.acquire(blocking=False):
+            return work()
+        try:
+            future = Future[T]()
+            self._calls.put((partial(contextvars.copy_context().run, work), future))
+            return future.result()
+        finally:
+            self._busy.release()
 
     def close(self) -> None:
         self._calls.put(None)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Iterable
 from contextlib import AsyncExitStack
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import anyio
@@ -27,7 +27,7 @@ def agent_logger(name: str) -> logging.Logger:
 
 
 class Ctx:
-    """Made by `Runtime.context`. Closing it closes its memory, its MCP servers and its offloaded files."""
+    """Made by `Runtime.context`. Closing or dropping it frees its memory, MCP servers and offloaded files."""
 
     def __init__(
         self,
@@ -40,8 +40,6 @@ class Ctx:
         budget: BudgetMeter | None = None,
         secrets: Secrets | None = None,
         on_event: Listener | None = None,
-        on_hold: Callable[[Ctx], object] | None = None,
-        on_close: Callable[[Ctx], object] | None = None,
     ) -> None:
         self.llm = llm
         self.blocking = BlockingLlm(llm, loop)
@@ -52,9 +50,14 @@ class Ctx:
         self.events = Events(on_event)
         self.logger = agent_logger("default")
         self.offload = Offload()
-        self.tools = Toolbox(self, tools, self.budget, self.secrets, on_hold and partial(on_hold, self))
+        self._tools = Toolbox(tools, self.budget, self.secrets)
         self.closed = False
-        self._on_close = on_close
+        weakref.finalize(self, self._tools.abandon).atexit = False
+        weakref.finalize(self, self.offload.close).atexit = False
+
+    @property
+    def tools(self) -> Toolbox:
+        return self._tools.of(self)
 
     def __enter__(self) -> Self:
         return self.blocking.run(self.__aenter__())
@@ -80,8 +83,6 @@ class Ctx:
         self.closed = True
         with anyio.CancelScope(shield=True):
             async with AsyncExitStack() as stack:
-                if self._on_close:
-                    stack.callback(self._on_close, self)
                 if self.memory is not None:
                     stack.push_async_callback(self.memory.aclose)
                 stack.callback(self.offload.close)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import re
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack
 from copy import copy
 from dataclasses import replace
@@ -61,23 +62,21 @@ class Selection:
 class Toolbox:
     """The tools of a context. Those of a server are known once the context is entered or first used."""
 
-    def __init__(
-        self,
-        ctx: object,
-        sources: Iterable[ToolSource],
-        budget: BudgetMeter,
-        secrets: Secrets,
-        on_hold: Callable[[], object] | None = None,
-    ) -> None:
-        self.closed = False
-        self._ctx = ctx  # Only handed to the tools that ask for it.
+    def __init__(self, sources: Iterable[ToolSource], budget: BudgetMeter, secrets: Secrets) -> None:
+        self._closed = threading.Event()
+        self._ctx: object = None  # Only handed to the tools that ask for it.
         self._budget = budget
         self._secrets = secrets
-        self._on_hold = on_hold  # Called when it takes a server, which only `aclose` gives back.
         self._lent: dict[str, Tool] = {}  # by full name: the tools of servers that only `react` was given
         self._held: set[McpServer] = set()
         self._own = Selection({}, [])  # What a descriptor among `sources` is looked up in.
         self._own = self._sort(sources)
+
+    def of(self, ctx: object) -> Toolbox:
+        """The same tools, for `ctx`. A context that held this would be freed only by the cycle collector."""
+        view = copy(self)
+        view._ctx = ctx
+        return view
 
     def list_tools(self) -> list[str]:
         return list(self._own.tools)
@@ -116,6 +115,7 @@ class Toolbox:
     async def run(self, tool: Tool, invocation: Invocation, timeout: float | None) -> Any:
         """Run a tool within its time and the budget. Raises `ToolError` or `BudgetExceeded`."""
         self._budget.begin_tool_call()
+        invocation.ctx = self._ctx
         seconds = tool.timeout or timeout or math.inf
         if (remaining := self._budget.wall_clock_remaining) is not None:
             seconds = min(seconds, remaining)
@@ -130,7 +130,7 @@ class Toolbox:
 
     async def select(self, sources: Iterable[ToolSource] | None = None) -> Selection:
         """The tools of `sources`, or else the context's."""
-        if self.closed:
+        if self._closed.is_set():
             raise ApolliaError("the context is closed")
         await self._open(self._own)
         if sources is None:
@@ -140,10 +140,15 @@ class Toolbox:
         return selection
 
     async def aclose(self) -> None:
-        self.closed = True
+        self._closed.set()
         async with AsyncExitStack() as stack:
             while self._held:
                 stack.push_async_callback(self._held.pop().release)
+
+    def abandon(self) -> None:
+        """`aclose` for a finaliser, which can wait for nothing."""
+        if self._held:
+            threading.Thread(target=anyio.run, args=(self.aclose,), name="apollia-close").start()
 
     def _find(self, name: str) -> Tool | None:
         return self._own.tools.get(name) or self._own.by_full_name.get(name) or self._lent.get(name)
@@ -157,7 +162,7 @@ class Toolbox:
             if isinstance(source, McpServer):
                 servers.append(source)
                 continue
-            tool = from_function(source, self._ctx) if callable(source) else self._from_descriptor(source)
+            tool = from_function(source) if callable(source) else self._from_descriptor(source)
             if tools.setdefault(tool.spec.name, tool) is not tool:
                 raise ValueError(f"two tools are named {tool.spec.name!r}")
         return Selection(tools, list(dict.fromkeys(servers)))
@@ -175,11 +180,9 @@ class Toolbox:
 
     async def _open(self, selection: Selection) -> None:
         for server in selection.servers:  # All start now, so they start side by side.
-            if server not in self._held and not self.closed:
+            if server not in self._held and not self._closed.is_set():
                 server.hold()
                 self._held.add(server)
-                if self._on_hold:
-                    self._on_hold()
                 await server.start()
         await selection.refresh()
 

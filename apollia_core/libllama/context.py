@@ -98,6 +98,7 @@ class Context:
     def decode(self) -> float:
         """Evaluate `batch`, and return the seconds that it took."""
         with self._compute_lock, captured_errors() as errors:
+            self._model.check_unchanged()
             start = time.perf_counter()
             if status := self.batch.decode():
                 raise BackendError(f"llama_decode returned {status}. {' '.join(errors)}")

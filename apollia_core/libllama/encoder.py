@@ -58,6 +58,7 @@ class Encoder:
 
     def encode(self, sequences: Sequence[Sequence[int]]) -> NDArray[np.float32]:
         """One row for each sequence, all evaluated in one pass."""
+        self._model.check_unchanged()
         self._batch.clear()
         for number, tokens in enumerate(sequences):
             self._batch.add(array("i", tokens), position=0, sequence=number, outputs=len(tokens))

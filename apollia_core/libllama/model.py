@@ -35,6 +35,7 @@ class Model:
         repack: bool = True,
     ) -> None:
         self.path = path
+        self._file: int | None = None
         with captured_errors() as errors:
             self.on_gpu: bool = gpu_layers != 0 and not vocab_only and api.llama_supports_gpu_offload()
             params = api.llama_model_default_params()
@@ -53,6 +54,19 @@ class Model:
         if not self.pointer:
             raise ModelLoadError(f"cannot load {path}: {errors[0] if errors else 'not a valid GGUF file'}")
         self.vocab_pointer = api.llama_model_get_vocab(self.pointer)
+        if not (vocab_only or sizes_only):
+            self._file = os.open(path, os.O_RDONLY)
+            self._loaded_state = self._state(self._file)
+
+    def check_unchanged(self) -> None:
+        """The weights are mapped: overwritten they give nonsense, and cut they kill the process."""
+        if self._file is not None and self._state(self._file) != self._loaded_state:
+            raise ModelLoadError(f"{self.path} has changed since it was loaded: create a new Runtime")
+
+    @staticmethod
+    def _state(file: int) -> tuple[int, int]:
+        status = os.fstat(file)
+        return status.st_size, status.st_mtime_ns
 
     def metadata(self, key: str) -> str | None:
         """A scalar GGUF value as text."""
@@ -93,3 +107,6 @@ class Model:
         if self.pointer:
             api.llama_model_free(self.pointer)
             self.pointer = self.vocab_pointer = None
+        if self._file is not None:
+            os.close(self._file)
+            self._file = None

@@ -6,8 +6,10 @@ import functools
 import inspect
 import os
 import threading
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 import anyio
@@ -40,6 +42,7 @@ class BackgroundLoop:
                 raise ApolliaError("the runtime is closed")
             if self._running is None:
                 self._running = _start_loop()
+                weakref.finalize(self, _abandon, self._running[1], self._process).atexit = False
             future = self._running[1].start_task_soon(function)
         try:
             return future.result()
@@ -66,6 +69,17 @@ class BackgroundLoop:
         self._lock = threading.Lock()
         self._running = None
         self._process = os.getpid()
+
+
+def _abandon(portal: BlockingPortal, process: int) -> None:
+    """The finaliser may be running on the loop's own thread, which the portal refuses."""
+
+    def stop() -> None:
+        with suppress(RuntimeError):  # It was stopped before.
+            portal.start_task_soon(portal.stop, True)
+
+    if process == os.getpid():
+        threading.Thread(target=stop, name="apollia-close", daemon=True).start()
 
 
 def _start_loop() -> tuple[threading.Thread, BlockingPortal]:

@@ -12,7 +12,7 @@ import anyio
 
 from apollia_core.backends.base import Caller
 from apollia_core.backends.pricing import priced
-from apollia_core.errors import ApolliaError, BackendNotConfigured
+from apollia_core.errors import ApolliaError, BackendError, BackendNotConfigured, InvalidRequest
 from apollia_core.llm.budget import BudgetMeter
 from apollia_core.llm.estimates import message_tokens, text_tokens, tool_tokens
 from apollia_core.llm.request import Call, Options, prepare
@@ -91,13 +91,14 @@ class LlmProxy:
                     results[index] = await self._collect(call)
                 except ApolliaError as error:
                     results[index] = error
+                except Exception as error:
+                    kind = InvalidRequest if isinstance(error, ValueError) else BackendError
+                    results[index] = failure = kind(str(error) if kind is InvalidRequest else repr(error))
+                    failure.__cause__ = error
 
-        try:
-            async with anyio.create_task_group() as workers:
-                for _ in range(min(max_concurrency, len(calls))):
-                    workers.start_soon(work)
-        except ExceptionGroup as group:  # A fault in the shared options, such as an unusable schema.
-            raise group.exceptions[0] from None
+        async with anyio.create_task_group() as workers:
+            for _ in range(min(max_concurrency, len(calls))):
+                workers.start_soon(work)
         return [results[index] for index in range(len(calls))]
 
     async def embed(self, text: str, *, backend: str | None = None, kind: Kind = "document") -> list[float]:

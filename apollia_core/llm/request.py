@@ -11,6 +11,7 @@ from typing import Any, TypedDict, get_args
 from apollia_core.llm.messages import Normalised, normalise
 from apollia_core.llm.schema import OutputSchema, output_schema
 from apollia_core.llm.tools import ToolLike, tool_specs
+from apollia_core.schemas.limits import MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from apollia_core.types import Default, Effort, Request, Sampling
 
 
@@ -130,4 +131,6 @@ def _stop_strings(stop: object) -> tuple[str, ...]:
     strings = (stop,) if isinstance(stop, str) else stop
     if not isinstance(strings, list | tuple) or not all(isinstance(s, str) and s for s in strings):
         raise ValueError(f"stop must be a non-empty string or a list of them, got {stop!r}")
+    if len(strings) > MAX_STOP_STRINGS or max(map(len, strings), default=0) > MAX_STOP_LENGTH:
+        raise ValueError(f"stop takes at most {MAX_STOP_STRINGS:,} strings of {MAX_STOP_LENGTH:,} characters")
     return tuple(strings)

@@ -16,8 +16,8 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from apollia_core.errors import ApolliaError, CorruptFile
+from apollia_core.lanes import Lane, queued_at, stop_if_cancelled
 from apollia_core.memory import schema
-from apollia_core.memory.waiting import Lane, queued_at, stop_if_cancelled
 
 BUSY_SECONDS = 60.0
 _POLL_SECONDS = 0.05  # A wait notices this soon that it was cancelled.

@@ -20,11 +20,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from apollia_core.errors import ApolliaError, CorruptFile
+from apollia_core.lanes import Lane, stop_if_cancelled
 from apollia_core.memory import filters, vectors
 from apollia_core.memory.index import VectorIndex
 from apollia_core.memory.space import Space
 from apollia_core.memory.store import Store, chosen
-from apollia_core.memory.waiting import Lane, SharedLock, stop_if_cancelled
+from apollia_core.memory.waiting import SharedLock
 
 logger = logging.getLogger("apollia_core.memory")
 

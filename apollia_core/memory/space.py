@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from apollia_core.lanes import stop_if_cancelled
 from apollia_core.memory import filters, keywords, postings
 from apollia_core.memory.entries import Entry
 from apollia_core.memory.hashes import number
 from apollia_core.memory.postings import Rows
-from apollia_core.memory.waiting import stop_if_cancelled
 
 BODIES = "(id INTEGER PRIMARY KEY, name TEXT, origin TEXT, metadata TEXT, content TEXT, terms BLOB)"
 

@@ -41,3 +41,20 @@ def _strict(part: str) -> str:
 def _unescaped(part: str) -> str:
     is_needless = len(part) == 2 and part[0] == "\\" and not part[1].isalnum() and part[1] not in _SYNTAX
     return part[1] if is_needless else part
+
+
+def least_length(pattern: str) -> int:
+    """The length that its longest branch cannot go below."""
+    groups = [[0, 0, 0]]  # for each open one: its longest finished branch, the present one, and the last item
+    for part in parts(pattern):
+        group = groups[-1]
+        if part[0] == "(" and part[-1] != ")":
+            groups.append([0, 0, 0])
+        elif part == "|":
+            group[:] = max(group[:2]), 0, 0
+        elif count := re.match(r"\{(\d{1,20})|[*?]", part):
+            group[1] += group[2] * (int(count[1] or 0) - 1)
+        elif part[0] != "+":
+            size = max(groups.pop()[:2]) if part == ")" and len(groups) > 1 else int(part not in "^$")
+            groups[-1][1:] = groups[-1][1] + size, size
+    return max(groups[0][:2])

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from apollia_core.schemas.caching import cached_by_size
 from apollia_core.schemas.limits import MAX_REFERENCE_DEPTH, MAX_SCHEMA_DEPTH, check_schema_size
 from apollia_core.schemas.patterns import parts
 from apollia_core.schemas.types import ANY_TYPE, follow, types_of
@@ -30,7 +30,7 @@ def normalised(schema: JsonSchema) -> JsonSchema:
     return result
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_size
 def _normalised(text: str) -> str:
     schema = rewritten(json.loads(text), _modernised)
     if '"$ref"' in text:
@@ -44,6 +44,16 @@ def rewritten(schema: Any, change: Callable[[JsonSchema], JsonSchema]) -> Any:
     if not isinstance(schema, dict):
         return schema
     return _with_children(change(schema), lambda child: rewritten(child, change))
+
+
+def subschemas(schema: JsonSchema) -> list[JsonSchema]:
+    """`schema` and every schema written inside it."""
+    found = [schema]
+    for node in found:
+        children: list[Any] = []
+        _with_children(node, children.append)
+        found += [child for child in children if isinstance(child, dict)]
+    return found
 
 
 def _with_children(node: JsonSchema, change: Callable[[Any], Any]) -> JsonSchema:

@@ -5,10 +5,16 @@ from __future__ import annotations
 import functools
 import json
 import re
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from apollia_core.schemas.caching import cached_by_size
 from apollia_core.schemas.formats import FORMATS
+from apollia_core.schemas.limits import MAX_BACKTRACKS, MAX_PATTERN_SECONDS
+from apollia_core.schemas.reading import subschemas
+from apollia_core.schemas.work import Work
 from apollia_core.types import JsonSchema, ToolCall, ToolSpec
 
 if TYPE_CHECKING:
@@ -16,22 +22,44 @@ if TYPE_CHECKING:
     from jsonschema_rs import ValidationError as SchemaError
     from pydantic import ValidationError
 
+_DESCRIBED_CHECKS = 20_000  # An error keeps the reason for each check that failed.
+
 
 def validator_for(schema: JsonSchema) -> Draft202012Validator:
     """A validator that never fetches a `$ref`. A malformed schema is a `ValueError`."""
-    return _validator(json.dumps(schema))
+    return _compiled(json.dumps(schema))[0]
 
 
-@functools.lru_cache(maxsize=1024)
-def _validator(schema_text: str) -> Draft202012Validator:
+@cached_by_size
+def _compiled(schema_text: str) -> tuple[Draft202012Validator, Work | None]:
+    schema = json.loads(schema_text)
+    nodes = subschemas(schema) if isinstance(schema, dict) else []
+    work = None
+    if any("$ref" in node or "$dynamicRef" in node for node in nodes):
+        work = Work(schema, nodes)
+        work.of(None, nodes)
+    patterns = {pattern for node in nodes if isinstance(pattern := node.get("pattern"), str)}
+    patterns.update(*(listed for node in nodes if isinstance(listed := node.get("patternProperties"), dict)))
+    if len(patterns) > 1:  # One at a time first, since other threads can run in between.
+        deadline = time.thread_time() + MAX_PATTERN_SECONDS
+        for pattern in patterns:
+            with suppress(ValueError):
+                _new_validator({"pattern": pattern})
+            if time.thread_time() > deadline:
+                raise ValueError(f"the schema's patterns take more than {MAX_PATTERN_SECONDS} s to compile")
+    return _new_validator(schema), work
+
+
+def _new_validator(schema: JsonSchema) -> Draft202012Validator:
     import jsonschema_rs  # Slow to import, and plain chat never needs it.
 
     formats: dict[str, Callable[[str], bool]]
     formats = dict.fromkeys(jsonschema_rs.known_formats(jsonschema_rs.Draft202012), lambda _: True)
     formats |= {name: functools.partial(_matches, known.pattern) for name, known in FORMATS.items()}
+    options = jsonschema_rs.FancyRegexOptions(backtrack_limit=MAX_BACKTRACKS)
     try:
         return jsonschema_rs.Draft202012Validator(
-            json.loads(schema_text), formats=formats, validate_formats=True, offline=True
+            schema, formats=formats, validate_formats=True, offline=True, pattern_options=options
         )
     except jsonschema_rs.ValidationError as error:
         raise ValueError(f"invalid JSON Schema at {_described(error)}") from None
@@ -43,8 +71,16 @@ def _matches(pattern: str, text: str) -> bool:
 
 def misfit(schema: JsonSchema, value: Any) -> str | None:
     """Where and how `value` does not fit, or None if it does."""
-    error = next(validator_for(schema).iter_errors(value), None)
-    return None if error is None else _described(error)
+    import jsonschema_rs
+
+    validator, work = _compiled(json.dumps(schema))
+    if work and work.of(value) > _DESCRIBED_CHECKS:
+        return None if validator.is_valid(value) else "$: it fits none of the forms that are allowed"
+    try:
+        validator.validate(value)
+    except jsonschema_rs.ValidationError as error:
+        return _described(error)
+    return None
 
 
 def _described(error: SchemaError) -> str:

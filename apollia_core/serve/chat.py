@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import re
 import secrets
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from anyio import to_thread
 from pydantic_core import to_json
 
 from apollia_core.errors import IncompleteOutput
+from apollia_core.lanes import Lane
 from apollia_core.llm.proxy import LlmProxy
 from apollia_core.llm.stream import LlmStream
 from apollia_core.serve.bodies import Json
@@ -27,6 +28,8 @@ _FINISH_REASONS: dict[StopReason, str] = {
     "refusal": "content_filter",
 }
 _LARGE_BODY = 64 * 1024  # Checking this much of new schemas would hold up every other stream.
+_SLOW = re.compile(rb"pattern|\$ref")  # So can a few of these.
+_READING = Lane(8)
 
 
 async def answer(llm: LlmProxy, settings: Settings, body: bytes) -> AsyncGenerator[Part, None]:
@@ -36,7 +39,9 @@ async def answer(llm: LlmProxy, settings: Settings, body: bytes) -> AsyncGenerat
             raise unknown_model(request.model, settings.chat_model)
         return request, llm.stream(request.conversation(), **request.options())
 
-    request, stream = await to_thread.run_sync(prepare) if len(body) > _LARGE_BODY else prepare()
+    request, stream = (
+        await _READING.run(prepare) if len(body) > _LARGE_BODY or _SLOW.search(body) else prepare()
+    )
     writer = _Writer(settings.chat_model, request)
     try:
         async with aclosing(stream.events()) as reply:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import resource
 import socket
 from collections.abc import Callable
 from ipaddress import ip_address
@@ -17,6 +18,7 @@ from apollia_core.serve.settings import Settings
 
 _KEEP_ALIVE_SECS = 75  # Longer than clients keep theirs, so that none reuses a connection as it closes.
 _LAST_WORDS_SECS = 2
+_ACCEPTED_AT_ONCE = 16
 
 
 def bind(host: str, port: int, settings: Settings) -> socket.socket:
@@ -34,17 +36,38 @@ def bind(host: str, port: int, settings: Settings) -> socket.socket:
     return listener
 
 
+def _most_connections() -> int:
+    """Some descriptors are kept for files, and for connections that are accepted but not counted yet."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return max(limit - 128, limit // 4) if limit > 0 else 1 << 20
+
+
 def _connection_class(timeout_secs: float) -> type[asyncio.Protocol]:
+    most = _most_connections()
+    idle: dict[asyncio.Transport, None] = {}  # longest first
+
     # httptools sets no bound on headers, and drops the body of a request that offers an upgrade
     # to HTTP/2, as Java's client does by default.
     class Connection(H11Protocol):
-        """Closes when a request's headers take too long. uvicorn alone would wait for ever."""
+        """Closes when a request's headers take too long. uvicorn alone would wait for ever.
+
+        Past the limit, the connection that has been idle for longest makes room.
+        """
 
         _headers_due: asyncio.TimerHandle | None = None
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
             self._await_headers(True)
+            if len(self.connections) > most:
+                del idle[oldest := next(iter(idle))]
+                oldest.abort()
+
+        def on_response_complete(self) -> None:
+            idle[self.transport] = None
+            super().on_response_complete()
+            if self.cycle is not None and not self.cycle.response_complete:  # The next one had arrived.
+                idle.pop(self.transport, None)
 
         def data_received(self, data: bytes) -> None:
             super().data_received(data)
@@ -56,10 +79,13 @@ def _connection_class(timeout_secs: float) -> type[asyncio.Protocol]:
 
         def _await_headers(self, are_awaited: bool) -> None:
             if are_awaited:
+                idle.setdefault(self.transport)
                 self._headers_due = self._headers_due or self.loop.call_later(
                     timeout_secs, self.transport.close
                 )
-            elif self._headers_due:
+                return
+            idle.pop(self.transport, None)
+            if self._headers_due:
                 self._headers_due.cancel()
                 self._headers_due = None
 
@@ -77,6 +103,7 @@ class Server(uvicorn.Server):
             loop="asyncio",
             http=_connection_class(settings.client_timeout_secs),
             ws="none",
+            backlog=_ACCEPTED_AT_ONCE,
             log_config=None,
             access_log=False,
             proxy_headers=False,
@@ -92,6 +119,7 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for listener in sockets or ():
+            listener.listen(socket.SOMAXCONN)  # asyncio has one setting for both.
             host, port = listener.getsockname()[:2]
             self._on_ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
 

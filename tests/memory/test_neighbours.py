@@ -113,7 +113,7 @@ async def test_contexts_that_are_never_closed_are_freed(tmp_path):
         await anyio.sleep(0.1)
         gc.collect()
         assert descriptors(tmp_path) == []
-        assert not runtime._contexts
+        assert not runtime._lent
 
 
 async def test_the_index_and_the_embedders_check_outlive_each_context(path, embedding_model, monkeypatch):

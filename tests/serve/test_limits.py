@@ -2,6 +2,7 @@
 
 import itertools
 import socket
+from contextlib import ExitStack
 
 import anyio
 import httpx2
@@ -11,6 +12,8 @@ from apollia_core import Runtime
 from apollia_core.serve import Settings, create_app
 from apollia_core.testing import ScriptedBackend
 from apollia_core.types import TextDelta
+from tests.engine.random_models import write_model
+from tests.serve import servers
 from tests.serve.servers import CHAT, HI, head, in_thread, raw_request, until
 
 KEY = "sk-test-7f3a"
@@ -175,3 +178,16 @@ def test_a_reply_may_take_longer_than_headers_may():
         connection.settimeout(0.6)
         with pytest.raises(TimeoutError):
             connection.recv(1)
+
+
+def test_idle_connections_leave_room_for_others_and_the_log_quiet(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        servers, "COMMAND", ["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", *servers.COMMAND]
+    )
+    with servers.as_command(write_model(tmp_path / "tiny.gguf", "llama")) as client, ExitStack() as stack:
+        before = client.output()
+        for _ in range(400):
+            stack.enter_context(client.send(b""))
+        assert client.http.get("/health", timeout=10).is_success
+        assert client.post(max_tokens=1).is_success
+        assert "Too many" not in (log := client.output().removeprefix(before)) and log.count("\n") <= 2

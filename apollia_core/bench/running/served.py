@@ -25,12 +25,17 @@ class Served:
 
     @contextmanager
     def start(self, setup: Setup) -> Iterator[Running]:
+        with self.serve(setup) as (url, pid):
+            yield Running(partial(_open, url), pid)
+
+    @contextmanager
+    def serve(self, setup: Setup) -> Iterator[tuple[str, int]]:
         port = free_port()
         url = f"http://{HOST}:{port}"
         options = [f"--model={setup.model}", f"--threads={setup.threads}", f"--port={port}"]
         command = [sys.executable, "-m", "apollia_core", "serve", *options]
         with serving(command, f"{url}/health", {"APOLLIA_API_KEY": ""}) as server:
-            yield Running(partial(_open, url), server)
+            yield url, server
 
 
 def _open(url: str) -> Session:

@@ -44,6 +44,8 @@ class DiskCache:
         self._context = context
         self._prefix = xxhash.xxh3_128_hexdigest(context.state_identity().encode())
         self._writer = ThreadPoolExecutor(1, "apollia-disk-cache")
+        self._reader = ThreadPoolExecutor(1, "apollia-disk-cache")
+        self._reading: tuple[Path, Future[State | None]] | None = None  # one state at a time
         self._writes: list[Future[None]] = []
         self._entries: dict[Path, array[int]] = {}
         for path in folder.glob(f"{self._prefix}-*{_SUFFIX}"):
@@ -52,19 +54,33 @@ class DiskCache:
                 if magic == _MAGIC and count <= context.capacity:
                     self._entries[path] = array("i", file.read(4 * count))
 
-    def read(self, tokens: array[int], cached: int, room: int) -> tuple[array[int], int, State] | None:
-        """A file worth loading: its tokens, how many of them `tokens` starts with, and their state."""
+    def find(self, tokens: array[int], cached: int, room: int) -> tuple[Path, array[int], int] | None:
+        """A file worth loading, its tokens, and how many of them `tokens` starts with."""
         length, path = self._best(tokens)
-        if path is None or length < cached + WORTH_RESTORING or room < len(stored := self._entries[path]):
-            return None
-        if (state := self._read(path, stored)) is None:
-            del self._entries[path]
-            return None
-        return stored, length, state
+        stored = self._entries.get(path) if path else None
+        is_worth_it = stored and length >= cached + WORTH_RESTORING and len(stored) <= room
+        return (path, stored, length) if path and stored and is_worth_it else None
+
+    def read(self, path: Path, stored: array[int], seconds: float) -> State | None:
+        """None for a file that is damaged or gone. Raises TimeoutError until it has been read."""
+        if not self._reading or (self._reading[0] != path and self._reading[1].done()):
+            try:
+                self._reading = path, self._reader.submit(self._read, path, stored)
+            except RuntimeError:  # The interpreter is exiting.
+                return None
+        state = self._reading[1].result(seconds)
+        if self._reading[0] != path:
+            raise TimeoutError
+        self._reading = None
+        if state is None:
+            self._entries.pop(path, None)
+        return state
 
     def save(self, tokens: array[int], sequence: int) -> None:
         """Store the sequence, which holds exactly `tokens`, if enough of it is new."""
         self._writes = [write for write in self._writes if not write.done()]
+        if (covering := self._best(tokens)[1]) and not (self._writes or covering.exists()):
+            self._entries.pop(covering, None)  # Another process has evicted it.
         # Asking for a share of new tokens keeps a growing conversation's writes linear in its length.
         is_new = len(tokens) - self._best(tokens)[0] >= max(WORTH_SAVING, len(tokens) // 4)
         if is_new and len(self._writes) < 2 and self._context.state_size(sequence) < SIZE_LIMIT:
@@ -75,12 +91,15 @@ class DiskCache:
                 self._writes.append(self._writer.submit(self._write, self._folder / name, tokens, state))
 
     def close(self) -> None:
+        self._reader.shutdown()
         self._writer.shutdown()
 
     def _best(self, tokens: array[int]) -> tuple[int, Path | None]:
-        matches = [(common_length(stored, tokens), path) for path, stored in list(self._entries.items())]
-        if not self._context.can_rewind:
-            matches = [(length, path) for length, path in matches if length == len(self._entries[path])]
+        matches = [
+            (length, path)
+            for path, stored in list(self._entries.items())
+            if (length := common_length(stored, tokens)) == len(stored) or self._context.can_rewind
+        ]
         return max(matches, default=(0, None))
 
     def _read(self, path: Path, tokens: array[int]) -> State | None:
@@ -104,6 +123,7 @@ class DiskCache:
                 path.unlink(missing_ok=True)
                 os.link(file.name, path)
         except OSError as error:
+            self._entries.pop(path, None)
             logger.warning("cannot write to the prefix cache in %s: %s", self._folder, error)
 
     def _evict(self, incoming: int) -> None:
@@ -116,4 +136,5 @@ class DiskCache:
         for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
             total += status.st_size
             if total > SIZE_LIMIT:
+                self._entries.pop(path, None)
                 path.unlink(missing_ok=True)

@@ -96,18 +96,29 @@ class KvCache(ABC):
     def back_up(self, sequence: Sequence) -> None:  # noqa: B027
         """Get ready for a `rewind` after the next pass."""
 
-    def restore(self, tokens: array[int]) -> None:
-        """Load the start of `tokens` from disk, if it has more of them than memory."""
+    def restore(self, tokens: array[int], *, may_wait: bool) -> bool:
+        """Load the start of `tokens` from disk, if it has more of them than memory.
+
+        False while the file is being read on another thread: ask again. `may_wait` allows a short wait.
+        """
         cached, nothing = self.match(tokens), array("i")
-        if self._disk and (found := self._disk.read(tokens, cached, self.available(nothing))):
-            stored, length, state = found
+        if not (self._disk and (found := self._disk.find(tokens, cached, self.available(nothing)))):
+            return True
+        path, stored, length = found
+        try:
+            state = self._disk.read(path, stored, seconds=0.01 if may_wait else 0)
+        except TimeoutError:
+            return False
+        if state is not None:
             sequence = self.acquire(nothing)
-            if not (self.make_room(len(stored)) and self._context.load_state(sequence.id, state)):
-                return self.release(sequence)
-            self.grow(sequence, len(stored))
-            self.rewind(sequence, length)
-            self.retire(sequence, stored)
-            self.restored += length - cached
+            if self.make_room(len(stored)) and self._context.load_state(sequence.id, state):
+                self.grow(sequence, len(stored))
+                self.rewind(sequence, length)
+                self.retire(sequence, stored)
+                self.restored += length - cached
+            else:
+                self.release(sequence)
+        return True
 
     def store(self, sequence: Sequence, tokens: array[int]) -> None:
         """Keep a finished request for other processes."""

@@ -75,7 +75,7 @@ class Runner:
     def offer_reader(self) -> None:
         """Add `read_output`. It waits for a file to read: each tool costs a small model some accuracy."""
         if read_output.__name__ not in self._tools:
-            self._reader = {read_output.__name__: from_function(read_output, self._ctx)}
+            self._reader = {read_output.__name__: from_function(read_output)}
             self._offer()
 
     def system_prompt(self, system: str) -> str:

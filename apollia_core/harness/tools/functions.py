@@ -78,13 +78,13 @@ def _given(**options: object) -> dict[str, object]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def from_function(function: Callable[..., Any], ctx: object) -> Tool:
+def from_function(function: Callable[..., Any]) -> Tool:
     from apollia_core.llm.parameters import parameters  # pydantic is slow to import.
 
     signature = parameters(function)
     is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
 
-    def bind(arguments: dict[str, Any]) -> dict[str, Any]:
+    def bind(arguments: dict[str, Any], ctx: object = None) -> dict[str, Any]:
         try:
             return signature.bind(arguments) | ({"ctx": ctx} if signature.takes_ctx else {})
         except ValueError as error:
@@ -99,7 +99,7 @@ def from_function(function: Callable[..., Any], ctx: object) -> Tool:
             raise _failure(error) from error
 
     async def run(invocation: Invocation) -> Any:
-        start = partial(call, bind(invocation.arguments))
+        start = partial(call, bind(invocation.arguments, invocation.ctx))
         result = start() if is_async else await in_thread(partial(invocation.once, start))
         try:
             if inspect.isawaitable(result):

@@ -42,6 +42,7 @@ class Invocation:
 
     arguments: dict[str, Any]
     on_progress: Progress = lambda done, total, message: None
+    ctx: object = None  # for a function that asks for it
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _results: list[Any] = field(default_factory=list)
 
