@@ -22,6 +22,7 @@ import psutil
 
 from apollia_core import Runtime
 from apollia_core.bench.workloads.neighbours import BAD_OPTIONS
+from apollia_core.engine import sizes
 from apollia_core.errors import IncompleteOutput
 from tests.engine.random_models import ask, letters, regret, write_model
 
@@ -183,7 +184,7 @@ def growth(samples):
 async def soak(seconds, folder, architectures=MODELS):
     """Raises on a wrong reply or a lost cell. Returns how much the process grew."""
     async with AsyncExitStack() as stack:
-        stack.enter_context(patch.object(loading, "STATE_BYTES", 0))  # As few states as a real model gets.
+        stack.enter_context(patch.object(sizes, "STATE_BYTES", 0))  # As few states as a real model gets.
         loads = []
         for name in architectures:
             model = write_model(folder / f"{name}.gguf", name)

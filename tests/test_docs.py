@@ -24,9 +24,7 @@ BLOCKS = {
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_example_runs(name, tmp_path):
-    (tmp_path / "example.py").write_text(
-        BLOCKS[name].replace("SmolLM2-1.7B-Instruct", "SmolLM2-135M-Instruct")
-    )
+    (tmp_path / "example.py").write_text(BLOCKS[name])
     command = [sys.executable, "-c", RUNNER, "example.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr

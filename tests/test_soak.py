@@ -55,8 +55,9 @@ async def test_it_notices_a_reply_drawn_from_anothers_logits(tmp_path, monkeypat
     sample, first_rows = Scheduler._sample, {}
 
     def from_the_first(scheduler, share, sequence, row):
-        first = first_rows.setdefault(scheduler._stats.forward_passes, row)
-        sample(scheduler, share, sequence, row if share.draft else first)
+        if not (share.draft or share.job.constraint):  # A grammar's mask would spoil the row.
+            row = first_rows.setdefault(scheduler._stats.forward_passes, row)
+        sample(scheduler, share, sequence, row)
 
     monkeypatch.setattr(Scheduler, "_sample", from_the_first)
     with pytest.raises(AssertionError, match="not its own"):

@@ -46,8 +46,13 @@ _TAGGED = "<tool_response>\n$text\n</tool_response>"
 _SMOLLM3 = Profile(
     result=_TAGGED,  # Its template shows a result as the user's words, and it then repeats its call.
     error=_TAGGED,
-    # Today's date goes after the tools, or their tokens would leave the cache each midnight.
     template_edits=(
+        (  # Shown its earlier steps with no reasoning, it stops reasoning.
+            r'\{\{- content\.lstrip\("\\n"\) \+',
+            r'{{- ("<think>" ~ message.reasoning ~ "</think>\\n" if message.reasoning and reasoning_mode == "/think" '
+            r'else "") + content.lstrip("\\n") +',
+        ),
+        # Today's date goes after the tools, or their tokens would leave the cache each midnight.
         (
             r'(?s)(\{\{- "Today Date: " ~ today ~ "\\n" -\}\})(.*\{\{- "\\n\\n" -\}\})',
             r"{%- if not tools -%}\1{%- endif -%}\2{%- if tools -%}\1{%- endif -%}",

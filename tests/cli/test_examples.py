@@ -1,4 +1,4 @@
-"""The examples, run as a user runs them, on the smallest model."""
+"""The examples, run as a user runs them, on the smallest model that was trained on tools."""
 
 import runpy
 import shutil
@@ -12,9 +12,9 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture
-def example(chat_model, tmp_path):
+def example(tool_model, tmp_path):
     def run(name, *arguments):
-        command = [sys.executable, EXAMPLES / name, *arguments, "--model", chat_model]
+        command = [sys.executable, EXAMPLES / name, *arguments, "--model", tool_model]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
@@ -23,8 +23,9 @@ def example(chat_model, tmp_path):
 
 
 def test_delivery(example):
-    status = runpy.run_path(EXAMPLES / "delivery.py")["get_delivery_status"]("B-204")
-    assert f"result: {status}" in example("delivery.py", "B-204")
+    tools = runpy.run_path(EXAMPLES / "delivery.py")
+    status = tools["track_parcel"](**tools["get_tracking_code"]("B-204"))
+    assert status["city"] in example("delivery.py", "B-204").rpartition("result: ")[2].partition("\n")[2]
 
 
 @pytest.mark.skipif(not shutil.which("npx"), reason="the filesystem server needs Node.js")

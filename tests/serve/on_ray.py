@@ -174,7 +174,5 @@ def test_the_manuals_examples(port, chat_model, tmp_path):
     assert len(blocks) == 2
     assert os.environ["RAY_ADDRESS"].startswith("127.0.0.1:")
     for block in blocks:
-        script = block.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", str(chat_model)).replace(
-            "8000", str(port)
-        )
+        script = block.replace("ibm-granite/granite-4.0-350m", str(chat_model)).replace("8000", str(port))
         subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=600)
