@@ -125,7 +125,7 @@ class Load:
         """Mostly the cheap kinds, so that a run still holds very many requests."""
         name = self._rng.choices(list(BAD_OPTIONS), [20, 20, 1, 20, 1, 1])[0]
         with suppress(ValueError, IncompleteOutput), anyio.move_on_after(0.1):
-            await self._llm.complete(ask("s", "u"), **BAD_OPTIONS[name](self._rng.randrange(1000)))
+            await self._llm.complete(ask("s", "u"), **BAD_OPTIONS[name](self._rng.randrange(CANARIES)))
         dropped = self.runtime.context(memory=self._database, namespace="dropped")
         assert await dropped.memory.recall("canary") is None
 

@@ -19,7 +19,7 @@ _AGENT_OPTIONS = [
         "-m",
         "--model",
         metavar="REF",
-        help="A .gguf file, a folder of safetensors or owner/repo[:QUANT]. Default: SmolLM2-1.7B-Instruct.",
+        help="A .gguf file, a folder of safetensors or owner/repo[:QUANT]. Default: SmolLM3-3B.",
     ),
     click.option("-s", "--system", default="You are a helpful assistant.", help="The system prompt."),
     click.option("--tools", type=_FILE, multiple=True, help="A Python file; its public functions are tools."),

@@ -19,7 +19,7 @@ _COUNT = click.IntRange(min=1)
     "-m",
     "--model",
     metavar="REF",
-    help="A .gguf file, a folder of safetensors or owner/repo[:QUANT]. Default: SmolLM2-1.7B-Instruct.",
+    help="A .gguf file, a folder of safetensors or owner/repo[:QUANT]. Default: SmolLM3-3B.",
 )
 @click.option(
     "--embedding-model", metavar="REF", help="Default: Granite's multilingual, loaded on first use."

@@ -23,6 +23,7 @@ from apollia_core.grammar.values import Json, arguments
 from apollia_core.grammar.worker import Worker
 from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.prompting.builder import Prompt
+from apollia_core.schemas.caching import weight
 from apollia_core.schemas.validation import validator_for
 from apollia_core.toolcalls.dialects import Dialect, Syntax
 from apollia_core.types import JsonSchema, Request
@@ -138,9 +139,9 @@ class Grammars:
             matchers = self._worker.call(compile_) if self._worker else compile_()
             with self._lock:
                 self._kept[key] = matchers
-                size = sum(len(schemas) for _, schemas in self._kept)
+                size = sum(weight(schemas) for _, schemas in self._kept)
                 while len(self._kept) > _KEPT or (size > _KEPT_CHARACTERS and len(self._kept) > 1):
-                    size -= len(self._kept.popitem(last=False)[0][1])
+                    size -= weight(self._kept.popitem(last=False)[0][1])
                 return [matcher.deep_copy() for matcher in matchers]
 
     def _copies(self, key: _Key) -> list[LLMatcher]:

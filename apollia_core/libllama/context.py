@@ -77,12 +77,16 @@ class Context:
 
     def _release_empty_cache(self, hook: GraphHook) -> None:
         """llama.cpp zeroes the whole cache, which makes all of it resident. One pass shows where it is."""
+        self.probe()
+        if hook.key_buffer:
+            ggml.release_pages(hook.key_buffer)
+
+    def probe(self) -> None:
+        """Evaluate one token in the empty cache, and forget it."""
         self.batch.clear()
         self.batch.add(array("i", [0]), position=0, sequence=0, outputs=1)
         self.decode()
         self.remove(0)
-        if hook.key_buffer:
-            ggml.release_pages(hook.key_buffer)
 
     def footprint(self) -> Footprint:
         return footprint(self._pointer)

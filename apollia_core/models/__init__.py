@@ -2,7 +2,7 @@
 
 from apollia_core.models.reference import resolve
 
-DEFAULT_CHAT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_CHAT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 DEFAULT_EMBEDDING_MODEL = "ibm-granite/granite-embedding-278m-multilingual"
 DEFAULT_RERANK_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 

@@ -14,6 +14,7 @@ from apollia_core.toolcalls.dialects import Syntax
 from apollia_core.toolcalls.writing import write_calls
 from apollia_core.types import ToolSpec
 
+_LONGEST_REPEATED = 600  # characters of a request
 _FILLERS = {"user": Turn("user", "Go on."), "assistant": Turn("assistant", "OK.")}
 
 
@@ -113,10 +114,15 @@ def _results_as_text(turns: Sequence[Turn], profile: Profile) -> list[Turn]:
         return wording.safe_substitute(name=turn.name, text=turn.text) if turn.role == "tool" else turn.text
 
     plain: list[Turn] = []
+    request = ""
     for is_input, group in itertools.groupby(turns, lambda turn: turn.role in ("tool", "user")):
         run = list(group)
+        request = next((turn.text for turn in reversed(run) if turn.role == "user"), request)
         if is_input and any(turn.role == "tool" for turn in run):
             advice = profile.after_error if any(turn.is_error for turn in run) else profile.after_results
+            advice = Template(advice).safe_substitute(
+                request=request if len(request) <= _LONGEST_REPEATED else "see above."
+            )
             parts = [*map(written, run), advice if run[-1].role == "tool" else ""]
             run = [Turn("user", "\n\n".join(filter(None, parts)))]
         plain += run

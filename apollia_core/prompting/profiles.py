@@ -46,11 +46,14 @@ _TAGGED = "<tool_response>\n$text\n</tool_response>"
 _SMOLLM3 = Profile(
     result=_TAGGED,  # Its template shows a result as the user's words, and it then repeats its call.
     error=_TAGGED,
+    # It takes each result for a new conversation: it stops after one call, and gives up after an error.
+    after_results="Now continue with my request: $request",
+    after_error="Call the tool that finds the right value.",
     template_edits=(
         (  # Shown its earlier steps with no reasoning, it stops reasoning.
             r'\{\{- content\.lstrip\("\\n"\) \+',
-            r'{{- ("<think>" ~ message.reasoning ~ "</think>\\n" if message.reasoning and reasoning_mode == "/think" '
-            r'else "") + content.lstrip("\\n") +',
+            r'{{- ("<think>" ~ message.reasoning ~ "</think>\\n" '
+            r'if message.reasoning and reasoning_mode == "/think" else "") + content.lstrip("\\n") +',
         ),
         # Today's date goes after the tools, or their tokens would leave the cache each midnight.
         (

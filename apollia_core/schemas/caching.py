@@ -8,7 +8,13 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+_PATTERN_WEIGHT = 2000  # characters
 _TIERS = ((1 << 12, 1024), (1 << 15, 128), (1 << 18, 16))  # the longest text, and how many are kept
+
+
+def weight(text: str) -> int:
+    """What is compiled from a pattern is far larger than its text."""
+    return len(text) + _PATTERN_WEIGHT * text.count('"pattern')
 
 
 def cached_by_size(function: Callable[[str], T]) -> Callable[[str], T]:
@@ -18,8 +24,9 @@ def cached_by_size(function: Callable[[str], T]) -> Callable[[str], T]:
 
     @functools.wraps(function)
     def cached(text: str) -> T:
+        size = weight(text)
         for longest, tier in tiers:
-            if len(text) <= longest:
+            if size <= longest:
                 return tier(text)
         return latest(text)
 

@@ -160,7 +160,15 @@ def test_an_unknown_family_may_chain_calls_and_make_small_talk(prompt):
 def test_smollm3_sees_tagged_results_and_its_tools_outlast_midnight(sources, prompt, monkeypatch):
     name = "HuggingFaceTB/SmolLM3-3B"
     today = prompt(name, history("sucr"), TOOLS)
-    assert "user\n<tool_response>\nText4x\n</tool_response><|im_end|>" in today
+    assert (
+        "user\n<tool_response>\nText4x\n</tool_response>\n\nNow continue with my request: Text2x<|im_end|>"
+        in today
+    )
+    thought = [
+        {"role": "assistant", "content": "Yes.", "reasoning": "Hm."},
+        {"role": "user", "content": "Go."},
+    ]
+    assert "<think>Hm.</think>\nYes." in prompt(name, history("u") + thought, TOOLS)
 
     class Tomorrow(datetime.datetime):
         @classmethod

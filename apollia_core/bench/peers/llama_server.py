@@ -40,6 +40,8 @@ SERIAL_SWEEP = (
 CONCURRENT_SWEEP = (
     "-np 2 -fa off -ctk q8_0 -cram 0 pinned ngram-mod:6:3",
     "-np 8 -fa off -ctk q8_0",
+    "-np 2 -fa on -cram 0 pinned ngram-mod:6:3",
+    "-np 8 -fa on -kvu ngram-mod:6:3",
     "-np 4 -fa off -ctk q8_0 pinned ngram-mod:6:3",
     "-np 2 -fa off -ctk q8_0 ngram-simple:3:4",
     "-np 2 -fa off -ctk q8_0 -cram 0 pinned",

@@ -25,9 +25,10 @@ from apollia_core.bench.workloads.fleet_tasks import TASKS, Task
 from apollia_core.llm.blocking import BlockingLlm
 from apollia_core.llm.proxy import LlmProxy
 from apollia_core.llm.request import Options
-from apollia_core.types import LlmResponse
+from apollia_core.types import LlmResponse, Optimisations
 
 INTERFACES: dict[str, System] = {"async": Ours(), "blocking": Ours(f"{OURS}, blocking"), "http": Served()}
+WITHOUT_KERNELS = Ours(f"{OURS}, kernels off", Optimisations(kernels=False))
 
 OPTIONS = [
     click.Option(
@@ -47,6 +48,9 @@ OPTIONS = [
         multiple=True,
         help="Compare our own interfaces, in turn, and no peer. Repeat for several.",
     ),
+    click.Option(
+        ["--without-kernels"], is_flag=True, help="Also run ours on llama.cpp's kernels, as a GPU does."
+    ),
     *contest.PEER_OPTIONS,
     *contest.SWEEP_OPTIONS,
 ]
@@ -64,6 +68,7 @@ def run(
     in_flight: Sequence[int],
     requests: int | None,
     interfaces: Sequence[str],
+    without_kernels: bool,
     finalists: int,
     abandon: bool,
     bare_calls: bool,
@@ -87,6 +92,8 @@ def run(
             finalists=finalists,
             abandon=abandon,
         )
+        for _ in range(report.settings.repeats if without_kernels else 0):
+            report.add(case, WITHOUT_KERNELS.name, _measure(count, WITHOUT_KERNELS, setup, None).sample)
 
 
 def _compare_interfaces(report: Report, case: str, setup: Setup, count: int, names: Sequence[str]) -> None:

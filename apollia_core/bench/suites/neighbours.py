@@ -69,7 +69,9 @@ def _neighbours(ask: Ask, text: str) -> dict[str, list[Work]]:
     async def long() -> None:
         await ask(f"{next(_numbers)}. {text}", {"max_tokens": 1})
 
-    return {_ALONE: [], _LONG: [long] * 4} | {name: [partial(bad, o)] for name, o in BAD_OPTIONS.items()}
+    cases: dict[str, list[Work]] = {_ALONE: [], _LONG: [long] * 4}
+    cases.update((name, [partial(bad, options)]) for name, options in BAD_OPTIONS.items())
+    return cases
 
 
 async def _in_process(report: Report, runtime: Runtime, text: str, seconds: float) -> None:
@@ -110,7 +112,8 @@ async def _over_http(report: Report, system: str, url: str, text: str, seconds: 
     async def health() -> None:
         (await server.client.get("/health")).raise_for_status()
 
-    cases = _neighbours(ask, text) | {"500 idle connections": [idle_connections]}
+    cases = _neighbours(ask, text)
+    cases["500 idle connections"] = [idle_connections]
     if not system.startswith(OURS):
         cases = {name: cases[name] for name in (_ALONE, _LONG)}
     await _compare(report, system, ask, cases, seconds, health)

@@ -13,10 +13,7 @@ class Advice:
     guidance: str = ""
     # After a failed call's error.
     invalid_arguments: str = "The tool did not run. Call it again with corrected arguments."
-    exception: str = (
-        "The call failed. If you guessed an argument, look it up with another tool first. "
-        "If it cannot be done, say so."
-    )
+    exception: str = "The call failed. If you guessed an argument, look it up with another tool first."
     tool_error: str = ""
     timeout: str = "It may still be running, or may have had its effect. Check that before you call it again."
     repeated_failure: str = "This same call has failed before. Change the arguments, or use another tool."
