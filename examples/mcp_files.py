@@ -11,7 +11,7 @@ from pathlib import Path
 
 from apollia_core import McpServer, Runtime, react
 from apollia_core.harness.events import Event, ToolReturned
-from apollia_core.models import DEFAULT_CHAT_MODEL, resolve
+from apollia_core.models import resolve
 
 SYSTEM = "You answer questions about files. Read the file, then answer in one sentence."
 SERVER = "@modelcontextprotocol/server-filesystem@2026.8.31"
@@ -35,5 +35,5 @@ async def main(model: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Ask an agent about a file.")
-    parser.add_argument("--model", default=DEFAULT_CHAT_MODEL)
+    parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     asyncio.run(main(parser.parse_args().model))

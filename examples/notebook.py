@@ -9,7 +9,7 @@ import argparse
 import asyncio
 
 from apollia_core import Ctx, Runtime, agent, on_message, run_agent
-from apollia_core.models import DEFAULT_CHAT_MODEL, resolve
+from apollia_core.models import resolve
 
 
 @agent("notebook", "1.0", "Keeps notes and answers from them.", memory_namespace="notes")
@@ -34,6 +34,6 @@ async def main(message: str, model: str, memory: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Tell an agent something, or ask it a question.")
     parser.add_argument("message")
-    parser.add_argument("--model", default=DEFAULT_CHAT_MODEL)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--memory", default="notebook.db")
     asyncio.run(main(**vars(parser.parse_args())))

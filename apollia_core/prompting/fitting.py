@@ -114,12 +114,15 @@ def _results_as_text(turns: Sequence[Turn], profile: Profile) -> list[Turn]:
         return wording.safe_substitute(name=turn.name, text=turn.text) if turn.role == "tool" else turn.text
 
     plain: list[Turn] = []
-    request = ""
+    request, has_reasoned = "", False
     for is_input, group in itertools.groupby(turns, lambda turn: turn.role in ("tool", "user")):
         run = list(group)
         request = next((turn.text for turn in reversed(run) if turn.role == "user"), request)
+        has_reasoned = run[-1].role != "user" and (has_reasoned or any(turn.reasoning for turn in run))
         if is_input and any(turn.role == "tool" for turn in run):
-            advice = profile.after_error if any(turn.is_error for turn in run) else profile.after_results
+            # A model that reasons keeps track of its task, and takes a reminder for a new request.
+            advice = "" if has_reasoned else profile.after_results
+            advice = profile.after_error if any(turn.is_error for turn in run) else advice
             advice = Template(advice).safe_substitute(
                 request=request if len(request) <= _LONGEST_REPEATED else "see above."
             )

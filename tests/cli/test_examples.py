@@ -1,4 +1,4 @@
-"""The examples, run as a user runs them, on the smallest model that was trained on tools."""
+"""The examples, run as a user runs them, on small models."""
 
 import runpy
 import shutil
@@ -13,8 +13,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.fixture
 def example(tool_model, tmp_path):
-    def run(name, *arguments):
-        command = [sys.executable, EXAMPLES / name, *arguments, "--model", tool_model]
+    def run(name, *arguments, model=tool_model):
+        command = [sys.executable, EXAMPLES / name, *arguments, "--model", model]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
@@ -33,6 +33,6 @@ def test_mcp_files(example):
     assert "  read_text_file {'path': " in example("mcp_files.py")
 
 
-def test_notebook(example):
-    assert example("notebook.py", "My locker is number 48.") == "Noted.\n"
-    assert "48" in example("notebook.py", "What is the number of my locker?")
+def test_notebook(example, chat_model):
+    assert example("notebook.py", "My locker is number 48.", model=chat_model) == "Noted.\n"
+    assert "48" in example("notebook.py", "What is the number of my locker?", model=chat_model)

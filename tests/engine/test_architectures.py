@@ -265,11 +265,9 @@ async def test_a_new_runtime_reads_a_checkpoint_from_disk(models, logits, tmp_pa
 
 
 @pytest.mark.parametrize("architecture", UNCUTTABLE)
-async def test_our_kernels_agree_on_quantised_weights(tmp_path, logits, monkeypatch, architecture):
-    hooks, new_hook = [], kernels.new_hook
-    monkeypatch.setattr(kernels, "new_hook", lambda *a, **k: hooks.append(new_hook(*a, **k)) or hooks[-1])
+async def test_our_kernels_agree_on_quantised_weights(tmp_path, logits, architecture):
     model = write_model(tmp_path / "q8.gguf", architecture, quantised=True)
     async with Runtime(model, threads=1, gpu_layers=0) as runtime:
         await runtime.llm.complete_many([ask("s", letters(n, 30)) for n in range(5)], max_tokens=30, **GREEDY)
-    assert hooks[-1].adopted or not hooks[-1].multiplies
+        assert runtime.stats().kernel_share or not kernels.new_hook(threads=1).multiplies
     assert logits.error(model) < 10 * TOLERANCE  # Both round activations to 8 bits, each in its own way.

@@ -281,7 +281,7 @@ async def test_grammars_compile_on_one_thread_whose_errors_reach_the_caller(mode
         threads.add(threading.current_thread())
         raise BackendError("no such grammar")
 
-    monkeypatch.setattr(Grammars, "constraint", refuse)
+    monkeypatch.setattr(Grammars, "_compile", refuse)
     async with Runtime(models["llama"], threads=1) as runtime:
         errors = await runtime.llm.complete_many([ask("s", "u")] * 8, schema={"type": "null"})
     assert [str(error) for error in errors] == ["no such grammar"] * 8

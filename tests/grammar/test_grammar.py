@@ -210,10 +210,10 @@ def test_a_long_chain_of_references_is_refused(bench):
         bench.start(DIALECTS["pythonic"], [ToolSpec("deep", "", schema)])
 
 
-def test_a_grammar_is_compiled_once_and_replies_do_not_share_its_state(bench):
+def test_a_grammar_is_compiled_once_and_replies_do_not_share_its_state(bench, monkeypatch):
     schema = {"const": json.dumps("once")}
-    first, compiled = bench.start(schema=schema, tools=()), bench.grammars._matchers.cache_info().misses
+    first = bench.start(schema=schema, tools=())
+    monkeypatch.setattr(bench.grammars, "_compile", None)
     likely = first.likely([])
     first.advance(likely[0])
     assert bench.start(schema=schema, tools=()).likely([]) == likely != first.likely([])
-    assert bench.grammars._matchers.cache_info().misses == compiled

@@ -161,7 +161,7 @@ def test_smollm3_sees_tagged_results_and_its_tools_outlast_midnight(sources, pro
     name = "HuggingFaceTB/SmolLM3-3B"
     today = prompt(name, history("sucr"), TOOLS)
     assert (
-        "user\n<tool_response>\nText4x\n</tool_response>\n\nNow continue with my request: Text2x<|im_end|>"
+        "user\n<tool_response>\nText4x\n</tool_response>\n\nNow continue with my request: Text1x<|im_end|>"
         in today
     )
     thought = [
