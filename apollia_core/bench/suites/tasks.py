@@ -145,7 +145,8 @@ def run(
         return summarise(anyio.run(attempt_all, agent, tasks, max_seconds, record))
 
     def measure_ours(system: str, options: Mapping[str, Any]) -> Sample:
-        with Runtime(setup.model, threads=setup.threads) as runtime:
+        profile = "default" if options["advice"] == VARIANTS["bare"] else None
+        with Runtime(setup.model, threads=setup.threads, profile=profile) as runtime:
             return measure(system, React(runtime, options))
 
     def measure_peer(system: str, server: LlamaServer) -> Sample:
