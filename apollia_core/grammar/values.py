@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 from apollia_core.grammar import strings
@@ -12,7 +13,7 @@ from apollia_core.grammar.lark import ANYTHING, Rules, compiles, text
 from apollia_core.grammar.numbers import number
 from apollia_core.grammar.strings import Spelling, Unenforceable
 from apollia_core.schemas.formats import FORMATS
-from apollia_core.schemas.limits import MAX_FORCED_CHARACTERS
+from apollia_core.schemas.limits import MAX_FORCED_CHARACTERS, MAX_SCHEMA_DEPTH
 from apollia_core.schemas.patterns import least_length
 from apollia_core.schemas.types import ANY_TYPE, alternatives, type_of
 from apollia_core.schemas.validation import validator_for
@@ -21,6 +22,8 @@ from apollia_core.toolcalls.writing import field_key, write_json, write_value
 from apollia_core.types import JsonSchema
 
 _TRACKED_KEYS = 64  # A rule's parameter has that many bits.
+_OPTIONAL_ITEMS = 8  # of a tuple
+_MOST_REMAINDERS = 1000  # that `multipleOf` may have: each is a state of the lexer
 _LONGEST_USUAL = 200  # characters of a constant
 _BARE_KEY = r"/[A-Za-z_][A-Za-z0-9_]{0,99}/"
 _CONDITIONAL = {"if", "dependentSchemas"}  # They may allow keys that `properties` does not list.
@@ -41,6 +44,7 @@ class Json:
     def __init__(self, rules: Rules, root: JsonSchema) -> None:
         self._rules, self._root = rules, root
         self._values: dict[str, str | None] = {}
+        self._depth = 0
         self._comma = f'"," {rules.gap(self.space)}'
 
     def arguments(self) -> str | None:
@@ -50,7 +54,13 @@ class Json:
         identity = json.dumps(schema)
         if identity not in self._values:
             name = self._values[identity] = self._rules.reserve()
+            self._depth += 1
+            if self._depth > MAX_SCHEMA_DEPTH:
+                raise ValueError(
+                    f"the schema is nested more than {MAX_SCHEMA_DEPTH} levels deep through $ref"
+                )
             found = [rule for option in self._options(schema) for rule in self._typed(option) if rule]
+            self._depth -= 1
             # Recursion may have named an impossible value. And references can multiply the usual text, which
             # is computed in one piece up to the next choice.
             is_choice = not found or (self._rules.usual and isinstance(schema, dict) and "$ref" in schema)
@@ -109,7 +119,8 @@ class Json:
 
     def _number(self, schema: JsonSchema) -> str | None:
         if "multipleOf" in schema:
-            if compiles(
+            digits = Decimal(str(schema["multipleOf"])).as_tuple().digits
+            if int("".join(map(str, digits))) <= _MOST_REMAINDERS and compiles(
                 rule := f"%json {json.dumps({k: schema[k] for k in _NUMBER_KEYWORDS if k in schema})}"
             ):
                 return self._rules.rule(rule)
@@ -159,10 +170,13 @@ class Json:
             more = 0 if self._rules.usual else max(least - len(listed), 0)
             counts = f"{more},{'' if most is None else int(most) - len(listed)}"
             rest = f"({self._comma} {other} {gap}){{{counts}}}"
-        for index, item in reversed(list(enumerate(listed))):
-            rest = self._rules.rule(f"{self._comma if index else ''} {item} {gap} {rest}") + "?" * (
-                index >= least
-            )
+        items = [f"{self._comma if index else ''} {item} {gap}" for index, item in enumerate(listed)]
+        if len(items) > least + _OPTIONAL_ITEMS:  # Each would be a nested rule.
+            self._rules.unenforced["prefixItems"] = None
+            items, rest = items[: least + _OPTIONAL_ITEMS], f"({self._comma} {self.value(True)} {gap})*"
+        for item in reversed(items[least:]):
+            rest = self._rules.rule(f"{item} {rest}") + "?"
+        rest = " ".join([*items[:least], rest])
         return f'"[" {gap} {rest} "]"'
 
     def _object(self, schema: JsonSchema) -> str | None:
@@ -221,18 +235,20 @@ class Json:
             return f"({other} {more}){'' if least else '?'}" if other and most != 0 else ""
         if least > len(required) or most is not None:
             self._rules.unenforced["minProperties and maxProperties"] = None
-        if self._rules.ordered or len(required) > _TRACKED_KEYS:
+        if (self._rules.ordered and required) or len(required) > _TRACKED_KEYS:
             return self._in_order(written, required, other, comma)
         return self._in_any_order(written, required, other, comma)
 
     def _in_order(self, written: dict[str, str], required: dict[str, None], other: str, comma: str) -> str:
-        # The rest of the members, before and after one has been written.
-        first, later = (f"({other} ({comma} {other})*)?", f"({comma} {other})*") if other else ("", "")
-        for name in reversed(written):
-            one = f"{written[name]} {later}"
-            first = self._rules.either([one] if name in required else [one, first])
-            later = self._rules.either([f"{comma} {one}"] if name in required else [f"{comma} {one}", later])
-        return first
+        """One flat rule. llguidance follows nested ones by recursion, and a full stack is a crash."""
+        members, has_begun = [], False
+        for name, rule in written.items():
+            if name in required:
+                members.append(f"{comma * has_begun} {rule}")
+                has_begun = True
+            else:
+                members.append(f"({comma} {rule})?" if has_begun else f"({rule} {comma})?")
+        return self._rules.rule(" ".join(members) + (f" ({comma} {other})*" if other else ""))
 
     def _in_any_order(
         self, written: dict[str, str], required: dict[str, None], other: str, comma: str

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-_ESCAPE = r"\\(?:[pPux]\{[^}]*\}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|c[A-Za-z]|k<\w+>|.)"
+_ESCAPE = r"\\(?:[pPux]\{[^}]{0,99}\}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|c[A-Za-z]|k<\w+>|.)"
 _PART = re.compile(
-    rf"\[\^?(?:\\.|[^\]\\])*\]|{_ESCAPE}|\((?:\?(?:P?<\w+>|<?[=!]|[a-z-]*[:)]))?|(?:[*+?]|\{{\d*,?\d+\}}|\{{\d+,\}})\??|.",
+    rf"\[\^?(?:\\.|[^\]\\])*+(?:\]|\\?\Z)|{_ESCAPE}|\((?:\?(?:P?<\w+>|<?[=!]|[a-z-]*[:)]))?|(?:[*+?]|\{{(?:\d*+,)?\d++\}}|\{{\d+,\}})\??|.",
     re.DOTALL,
 )
 _MEMBER = re.compile(f"{_ESCAPE}|.", re.DOTALL)
@@ -27,6 +27,8 @@ def members(character_class: str) -> tuple[str, list[str]]:
 
 
 def _strict(part: str) -> str:
+    if part[0] == "[" and part[-1] != "]":  # Unclosed, which the validator reports.
+        return part
     if len(part) > 1 and part[0] == "[":
         opening, listed = members(part)
         for at, member in enumerate(listed[1:-1], 1):

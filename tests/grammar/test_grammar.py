@@ -206,7 +206,7 @@ def test_a_long_chain_of_references_is_refused(bench):
         "d450": {}
     }
     schema = {"properties": {"a": {"$ref": "#/$defs/d0"}}, "$defs": links}
-    with pytest.raises(ValueError, match="nested too deeply"):
+    with pytest.raises(ValueError, match="nested more than 100 levels"):
         bench.start(DIALECTS["pythonic"], [ToolSpec("deep", "", schema)])
 
 

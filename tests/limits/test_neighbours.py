@@ -29,6 +29,7 @@ from tests.engine.random_models import TEMPLATE, ask, letters, write_model
 from tests.limits.test_refusals import capped
 
 pytestmark = pytest.mark.anyio
+KEYS = [f"key{number}" for number in range(3000)]
 QUICK = {"max_tokens": 5, "describe_schema": False, "temperature": 0}
 
 
@@ -66,6 +67,9 @@ def eventually(is_true):
         ({"schema": {"const": "a" * 10_001}}, "dictates a string"),
         ({"schema": {"anyOf": [{"pattern": f"^a{{{90_000 + n}}}$"} for n in range(3000)]}}, "to compile"),
         ({"stop": [f"s{n}" for n in range(1001)]}, "at most 1,000 strings"),
+        ({"schema": {"pattern": "[" * 60_000}}, "regex"),
+        ({"schema": {"pattern": "\\p{" * 30_000}}, "regex"),
+        ({"schema": neighbours.doubling(120, lambda part: {"type": "array", "items": part})}, "nested"),
         ({"stop": "s" * 1001}, "of 1,000 characters"),
     ],
 )
@@ -78,6 +82,10 @@ async def test_what_would_take_too_long_is_refused(runtime, options, cause):
     "schema",
     [
         {"$schema": 5, "type": "object", "required": ["abcdef"]},
+        {"type": "object", "properties": dict.fromkeys(KEYS, True), "required": KEYS[:1]},
+        {"type": "object", "properties": dict.fromkeys(KEYS, True), "required": KEYS},
+        {"type": "array", "prefixItems": [{"const": key} for key in KEYS], "minItems": 1500},
+        {"type": "array", "items": {"type": "integer", "multipleOf": 999_999_937}, "minItems": 9},
         {"type": "array", "minItems": 10**8, "items": {"const": 1}},
         neighbours.doubling(
             40, lambda part: {"type": "object", "properties": {"a": part, "b": part}, "required": ["a", "b"]}
