@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import logging
+import textwrap
 import threading
 import time
 from collections import OrderedDict
@@ -199,7 +200,7 @@ class Grammars:
 def _written(rules: Rules, shape: Shape, tools: Mapping[str, JsonSchema], answer: JsonSchema | None) -> str:
     def report(owner: str) -> None:
         if rules.unenforced and not rules.usual:
-            keywords = ", ".join(rules.unenforced)
+            keywords = textwrap.shorten(", ".join(rules.unenforced), 200)
             logger.warning("%s: no grammar can enforce %s, which is checked afterwards", owner, keywords)
         rules.unenforced.clear()
 
