@@ -1,4 +1,4 @@
-"""OpenAI, and servers that speak its APIs, through OpenAI's SDK."""
+"""OpenAI, and servers that speak its APIs."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ import re
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import TYPE_CHECKING, Literal, Unpack
 from urllib.parse import urlsplit
 
 from apollia_core.backends import openai_chat, openai_responses
 from apollia_core.backends.decoder import Decoder
 from apollia_core.backends.options import RemoteOptions, checked
-from apollia_core.backends.remote import Remote, raw
+from apollia_core.backends.remote import Remote, post
 from apollia_core.backends.wire import Json, present, refuse, with_schema_described
 from apollia_core.schemas.reading import subschemas
 from apollia_core.types import JsonSchema, Request
@@ -62,7 +62,6 @@ class OpenAI(Remote):
     def _send(
         self, client: AsyncClient, key: str | None, request: Request
     ) -> tuple[AbstractAsyncContextManager[Response], Decoder]:
-        sdk = _sdk(client, self.base_url, key, self._at_provider)
         if self._own_model or self.api == "responses":
             refuse("thinking_budget", request.thinking_budget, "this API takes only reasoning_effort")
         if not self._own_model:
@@ -72,14 +71,13 @@ class OpenAI(Remote):
         if not self._reasons:
             body |= present(temperature=sampling.temperature, top_p=sampling.top_p)
         extra: Json = {}
-        create: Any
         if self.api == "responses":
             decoder: Decoder = openai_responses.ResponsesDecoder(request)
             body |= openai_responses.body(request, self._own_state, reasons=self._reasons)
             if request.schema is not None:
                 output = _output_format(openai_responses.object_schema(request.schema))
                 body["text"] = {"format": {"type": "json_schema", **output}}
-            create = sdk.responses.with_streaming_response.create
+            path = "responses"
         else:
             decoder = openai_chat.ChatDecoder(request, cuts_at_stop=self._reasons)
             body |= openai_chat.body(request, self._own_state, reasons=self._reasons)
@@ -88,8 +86,10 @@ class OpenAI(Remote):
                 body["response_format"] = {"type": "json_schema", "json_schema": output}
             if not self._own_model:
                 extra = openai_chat.extensions(request)
-            create = sdk.chat.completions.with_streaming_response.create
-        return raw(create(**body, extra_body=extra | self._extra_body)), decoder
+            path = "chat/completions"
+        # The SDK's layers around this one request would cost a fifth of a short reply.
+        headers = _headers(_sdk(client, self.base_url, key, self._at_provider))
+        return post(client, f"{self.base_url}/{path}", headers, body | extra | self._extra_body), decoder
 
     async def _embed(
         self, client: AsyncClient, key: str | None, texts: Sequence[str]
@@ -112,6 +112,13 @@ def _sdk(client: AsyncClient, base_url: str, key: str | None, at_provider: bool)
         sdk.admin_api_key = sdk.organization = sdk.project = None
         sdk._custom_headers = {}
     return sdk
+
+
+@functools.lru_cache(maxsize=32)
+def _headers(sdk: AsyncOpenAI) -> dict[str, str]:
+    """The key, and whatever else the SDK takes from the environment."""
+    given = {**sdk.auth_headers, **sdk.default_headers}
+    return {name: value for name, value in given.items() if isinstance(value, str)}
 
 
 def _output_format(schema: JsonSchema) -> Json:
