@@ -59,3 +59,11 @@ def memory_limit(root: Path = Path("/")) -> int:
     files = [*_cgroup_files(root, "", "memory.max"), *_cgroup_files(root, "memory", "memory.limit_in_bytes")]
     limits = [int(text) for file in files if (text := file.read_text().strip()).isdigit()]
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+
+
+def release_free_memory() -> None:
+    """Have glibc give back the free pages of every thread's arena. Other allocators have no such call."""
+    import ctypes
+
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -14,6 +14,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from apollia_core.machine import release_free_memory
+
 T = TypeVar("T")
 
 
@@ -27,7 +29,10 @@ class Worker:
     def call(self, work: Callable[[], T]) -> T:
         """If the thread is busy, the work runs on the caller's: it must not wait behind slow work."""
         if not self._busy.acquire(blocking=False):
-            return work()
+            try:
+                return work()
+            finally:
+                release_free_memory()
         try:
             future = Future[T]()
             self._calls.put((partial(contextvars.copy_context().run, work), future))
