@@ -27,6 +27,8 @@ def with_schema_prompt(turns: Sequence[Turn], schema: JsonSchema, profile: Profi
 
 
 def described(schema: JsonSchema, profile: Profile) -> str:
+    if all(_is_plain_value(option) for option in alternatives(schema, schema)):
+        return Template(profile.value_prompt).safe_substitute(form=_form(schema, {}))
     hints: dict[str, None] = {}
 
     def note_format(node: JsonSchema) -> JsonSchema:
@@ -35,8 +37,6 @@ def described(schema: JsonSchema, profile: Profile) -> str:
         return {keyword: value for keyword, value in node.items() if keyword not in ("title", "default")}
 
     written = write_json(rewritten(schema, note_format))
-    if all(_is_plain_value(option) for option in alternatives(schema, schema)):
-        return Template(profile.value_prompt).safe_substitute(form=_form(schema, {}))
     text = Template(profile.schema_prompt).safe_substitute(schema=written, form=_form(schema, schema))
     return "\n".join([text, *hints])
 
