@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from apollia_core.backends.pricing import FREE
 from apollia_core.engine.job import Job
-from apollia_core.engine.loading import LoadedModel
+from apollia_core.engine.loading import COMPILING_THREADS, LoadedModel
 from apollia_core.engine.reading import Reader
 from apollia_core.engine.settings import Settings
 from apollia_core.errors import BackendNotConfigured
@@ -35,7 +35,7 @@ class Local:
     def __init__(self, model: str | PathLike[str], settings: Settings, compute_lock: threading.Lock) -> None:
         self._settings = settings
         self._lifetime = Lifetime(partial(LoadedModel, model, settings, compute_lock))
-        self._prompting, self._compiling = Lane(16), Lane(4)
+        self._prompting, self._compiling = Lane(16), Lane(COMPILING_THREADS)
         weakref.finalize(self, self._lifetime.abandon).atexit = False
 
     @property

@@ -18,7 +18,7 @@ from apollia_core.engine.settings import Settings
 from apollia_core.engine.sizes import context_length, fit_to_gpus, wanted_sizes
 from apollia_core.engine.thinking import ThinkingBudget
 from apollia_core.grammar.compiler import Grammars
-from apollia_core.grammar.worker import Worker
+from apollia_core.grammar.worker import Workers
 from apollia_core.libllama import kernels
 from apollia_core.libllama.context import Context
 from apollia_core.libllama.model import Model
@@ -30,6 +30,7 @@ from apollia_core.prompting.builder import Prompt, PromptBuilder
 from apollia_core.streaming import TokenStream
 from apollia_core.types import Optimisations, Request
 
+COMPILING_THREADS = 4
 UNREAD_BYTES = 4096  # A request whose consumer is this far behind waits for it.
 
 
@@ -60,7 +61,7 @@ class LoadedModel:
             self.prompts = PromptBuilder(
                 model, self._vocabulary, self.context_length, settings.get("dialect"), settings.get("profile")
             )
-            compiler = stack.enter_context(closing(Worker("apollia-grammar")))
+            compiler = stack.enter_context(closing(Workers("apollia-grammar", COMPILING_THREADS)))
             self._grammars = Grammars(self._vocabulary, compiler)
             self._workspace = Workspace(self._vocabulary.size)
             self._sampling = SamplingDefaults(model)

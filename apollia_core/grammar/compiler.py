@@ -21,7 +21,7 @@ from apollia_core.grammar.constraint import Constraint
 from apollia_core.grammar.lark import LIMITS, Rules
 from apollia_core.grammar.replies import Shape, reply_grammar
 from apollia_core.grammar.values import Json, arguments
-from apollia_core.grammar.worker import Worker
+from apollia_core.grammar.worker import Workers
 from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.prompting.builder import Prompt
 from apollia_core.schemas.caching import weight
@@ -77,14 +77,14 @@ class _Tokens:
 class Grammars:
     """Compiles grammars for one vocabulary and keeps the recent ones. Thread-safe."""
 
-    def __init__(self, vocabulary: Vocabulary, worker: Worker | None = None) -> None:
+    def __init__(self, vocabulary: Vocabulary, workers: Workers | None = None) -> None:
         self._vocabulary = vocabulary
         self._lock = threading.Lock()  # held only for moments
         self._tokenizers: dict[frozenset[str], LLTokenizer] = {}
         self._making_tokenizer = threading.Lock()
         self._kept: OrderedDict[_Key, list[LLMatcher]] = OrderedDict()  # least recently used first
         self._compiling: WeakValueDictionary[_Key, threading.Semaphore] = WeakValueDictionary()
-        self._worker = worker
+        self._workers = workers
 
     @functools.cached_property
     def _visible(self) -> NDArray[np.uint8]:
@@ -137,7 +137,7 @@ class Grammars:
             if copies := self._copies(key):
                 return copies
             compile_ = functools.partial(self._compile, *key)
-            matchers = self._worker.call(compile_) if self._worker else compile_()
+            matchers = self._workers.call(compile_) if self._workers else compile_()
             with self._lock:
                 self._kept[key] = matchers
                 size = sum(weight(schemas) for _, schemas in self._kept)

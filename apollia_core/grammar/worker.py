@@ -1,7 +1,7 @@
-"""One thread for work that allocates much and frees it later, such as compiling grammars.
+"""A few fixed threads for work that allocates much and frees it later, such as compiling grammars.
 
-glibc gives each thread an arena that keeps its peak size, so on a pool of threads the process creeps up
-to many times that peak. The standard executors would refuse calls once the main thread has ended.
+glibc gives each thread an arena that keeps its peak size, so on threads that come and go the process creeps
+up to many times that peak. The standard executors would refuse calls once the main thread has ended.
 """
 
 from __future__ import annotations
@@ -11,43 +11,47 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from queue import SimpleQueue
-from typing import Any, TypeVar
+from queue import PriorityQueue, SimpleQueue
+from typing import Any, TypeAlias, TypeVar
 
 from apollia_core.machine import release_free_memory
 
 T = TypeVar("T")
+_Calls: TypeAlias = SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
 
 
-class Worker:
-    def __init__(self, name: str) -> None:
-        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
-        self._busy = threading.Lock()
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        self._thread.start()
+class Workers:
+    """The first idle thread takes a call, so the others work only while it is busy."""
+
+    def __init__(self, name: str, count: int) -> None:
+        self._calls: list[_Calls] = [SimpleQueue() for _ in range(count)]
+        self._threads = [threading.Thread(target=_run, args=[c], name=name, daemon=True) for c in self._calls]
+        self._idle = PriorityQueue[int]()
+        for number, thread in enumerate(self._threads):
+            thread.start()
+            self._idle.put(number)
 
     def call(self, work: Callable[[], T]) -> T:
-        """If the thread is busy, the work runs on the caller's: it must not wait behind slow work."""
-        if not self._busy.acquire(blocking=False):
-            try:
-                return work()
-            finally:
-                release_free_memory()
+        number = self._idle.get()
         try:
             future = Future[T]()
-            self._calls.put((partial(contextvars.copy_context().run, work), future))
+            self._calls[number].put((partial(contextvars.copy_context().run, work), future))
             return future.result()
         finally:
-            self._busy.release()
+            self._idle.put(number)
+            if number:
+                release_free_memory()
 
     def close(self) -> None:
-        self._calls.put(None)
-        self._thread.join()
+        for calls, thread in zip(self._calls, self._threads, strict=True):
+            calls.put(None)
+            thread.join()
 
-    def _run(self) -> None:
-        for work, future in iter(self._calls.get, None):
-            try:
-                future.set_result(work())
-            except BaseException as error:  # A panic in Rust is no Exception.
-                future.set_exception(error)
-            del work, future  # An idle thread holds on to no request.
+
+def _run(calls: _Calls) -> None:
+    for work, future in iter(calls.get, None):
+        try:
+            future.set_result(work())
+        except BaseException as error:  # A panic in Rust is no Exception.
+            future.set_exception(error)
+        del work, future  # An idle thread holds on to no request.
