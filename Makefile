@@ -8,7 +8,7 @@ export CMAKE_ARGS := -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDI
 COMPILED := $(shell find apollia_core -name '*.pyx' -o -name '*.pxd')
 BUILD_INPUTS := pyproject.toml setup.py $(COMPILED) $(shell find csrc -type f)
 
-.PHONY: demo test lint gates fuzz soak asan tsan check-install crowd ray real-servers
+.PHONY: demo test lint gates fuzz soak asan tsan check-install crowd ray programs real-servers
 
 demo: .venv/base
 	$(BIN)/python examples/delivery.py $(ORDER)
@@ -56,6 +56,14 @@ crowd: .venv/dev
 
 ray: .venv/dev
 	$(BIN)/pytest -s tests/serve/on_ray.py
+
+# LiteLLM, Codex CLI and opencode against `serve`, in a network namespace that has only loopback.
+PROGRAMS := $(CURDIR)/build/programs
+programs: .venv/dev
+	$(PYTHON) -m venv $(PROGRAMS) && $(PROGRAMS)/bin/pip install --quiet litellm
+	npm install --prefix $(PROGRAMS) --no-audit --no-fund --ignore-scripts @openai/codex opencode-ai
+	$(BIN)/python -m apollia_core pull ibm-granite/granite-4.0-350m:Q8_0
+	PROGRAMS=$(PROGRAMS) unshare --map-root-user --net sh -c 'ip link set lo up && pytest tests/serve/programs.py'
 
 # Needs ollama and llama-server on the PATH.
 real-servers: .venv/dev

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -15,6 +15,7 @@ JsonSchema: TypeAlias = dict[str, Any]
 #       "reasoning": str
 #       "provider_state": see Finished
 #   {"role": "tool", "tool_call_id": str, "name": str, "content": str, "is_error": bool}
+#       and a list of blocks too, if the result holds images
 Message: TypeAlias = dict[str, Any]
 
 StopReason: TypeAlias = Literal["end_turn", "tool_use", "max_tokens", "stop_sequence", "refusal"]
@@ -51,6 +52,15 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class Pattern:
+    """What a reply's text must be: one of some choices, or a match of a regex or a Lark grammar."""
+
+    kind: Literal["choices", "regex", "grammar"]
+    source: str = ""
+    choices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """One validated call to a backend."""
 
@@ -66,6 +76,22 @@ class Request:
     reasoning_effort: Effort | None = None
     thinking_budget: int | None = None  # tokens
     describe_schema: bool = True
+    stream_arguments: bool = False  # A backend that gives only whole calls may ignore it.
+    unchosen: frozenset[str] = frozenset()  # fields above that the library set, and a provider may be spared
+    # A backend is sent each of these only if its `features` has the name.
+    logprobs: int | None = None  # how many alternatives to give with each token
+    logit_bias: Mapping[int, float] | None = None
+    pattern: Pattern | None = None
+    raw_prompt: str | tuple[int, ...] | None = None  # in place of `messages`, with no template
+    choice_probabilities: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class PromptPreview:
+    """What a local model would read. An image's tokens are negative."""
+
+    text: str
+    tokens: list[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +142,34 @@ class MalformedCall:
     reason: str
 
 
+@dataclass(slots=True)
+class CallDelta:
+    """A piece of a call's arguments, as JSON text. Its `ToolCall` follows, or else a `MalformedCall`."""
+
+    id: str
+    name: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    """A token, with the natural logarithm of the probability that the model gave it."""
+
+    utf8: bytes  # It may be part of a character.
+    logprob: float
+    id: int | None = None  # Most providers do not say.
+    top: tuple[TokenLogprob, ...] = ()  # the likeliest tokens at this place, best first
+
+    @property
+    def token(self) -> str:
+        return self.utf8.decode(errors="replace")
+
+
+@dataclass(slots=True)
+class LogprobsDelta:
+    tokens: list[TokenLogprob]
+
+
 @dataclass(frozen=True, slots=True)
 class Finished:
     """The last event of every reply."""
@@ -124,9 +178,14 @@ class Finished:
     usage: Usage
     # JSON data that the same backend needs back in later turns, such as signed reasoning.
     provider_state: dict[str, Any] | None = None
+    stop_sequence: str | None = None
+    probabilities: dict[str, float] | None = None  # of the choices
 
 
-ReplyEvent: TypeAlias = TextDelta | ReasoningDelta | ToolCall | MalformedCall | Finished
+# `CallDelta` and `LogprobsDelta` come only if the request asks for them.
+ReplyEvent: TypeAlias = (
+    TextDelta | ReasoningDelta | CallDelta | ToolCall | MalformedCall | LogprobsDelta | Finished
+)
 
 
 @dataclass(slots=True)
@@ -143,6 +202,10 @@ class LlmResponse:
     malformed_calls: list[MalformedCall] = field(default_factory=list)
     parsed: Any = None
     provider_state: dict[str, Any] | None = field(default=None, repr=False)
+    first_token_ms: int = 0
+    stop_sequence: str | None = None
+    logprobs: list[TokenLogprob] | None = field(default=None, repr=False)
+    probabilities: dict[str, float] | None = None
 
     @property
     def message(self) -> Message:

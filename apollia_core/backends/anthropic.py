@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import json
 import re
 from contextlib import AbstractAsyncContextManager
-from dataclasses import asdict
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
 from pydantic import StrictBool
@@ -17,15 +18,17 @@ from apollia_core.backends.pricing import Tokens
 from apollia_core.backends.remote import Remote, raw
 from apollia_core.backends.wire import (
     Json,
+    chosen,
     chosen_tool,
     digest,
     function,
     present,
     refuse,
+    sampling_fields,
     wire_name,
 )
 from apollia_core.schemas.reading import subschemas
-from apollia_core.types import JsonSchema, Message, Request, StopReason
+from apollia_core.types import JsonSchema, Message, Request, StopReason, ToolSpec
 
 if TYPE_CHECKING:
     from anthropic import AsyncAnthropic
@@ -41,6 +44,8 @@ _STOP_REASONS: dict[str, StopReason] = {
     "refusal": "refusal",
 }
 _CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
+_SAMPLING = {name: name for name in ("temperature", "top_p", "top_k")}
+_UNIONS = ("anyOf", "oneOf", "allOf")
 _MIN_THINKING_TOKENS = 1024
 _BUDGET_SHARES = {"low": 16, "medium": 4, "high": 2}  # one part in so many of max_tokens
 
@@ -51,7 +56,7 @@ class AnthropicOptions(RemoteOptions, total=False):
 
 
 class Anthropic(Remote):
-    """`Anthropic("claude-sonnet-5-6")`. The API has no sampling settings, so none is sent."""
+    """`Anthropic("claude-sonnet-5-6")`."""
 
     provider = _price_table = "anthropic"
     _modules = ("anthropic.resources.messages", "genai_prices")
@@ -64,13 +69,30 @@ class Anthropic(Remote):
         self._llama_cpp = options.get("llama_cpp_extensions", False)
         found = re.search(r"claude-(?:[a-z]+-)?(\d+)(?:[-.](\d)(?!\d))?", self.model)
         self._version = (int(found[1]), int(found[2] or 0)) if found else (0, 0)
-        # These bind thinking to all that came before it, and refuse to be made to call a tool.
+        # These bind thinking to all that came before it.
         self._binds_thinking = self._version >= ((5, 1) if re.search("fable|mythos", self.model) else (5, 5))
 
     def _send(
         self, client: AsyncClient, key: str | None, request: Request
     ) -> tuple[AbstractAsyncContextManager[Response], Decoder]:
-        tools = [function(tool, "input_schema") for tool in request.tools]
+        body, prefix = self._body(request)
+        if self._llama_cpp:
+            extra = _llama_cpp_fields(request)
+        else:  # The SDK no longer names these, and only older models take them.
+            extra = sampling_fields(request.sampling, _SAMPLING, "the Messages API")
+        call = _sdk(client, self.base_url, key, self._at_provider).messages.with_streaming_response.create(
+            stream=True, extra_body=extra | self._extra_body, **body
+        )
+        return raw(call), _MessagesDecoder(request, prefix)
+
+    async def _count(self, client: AsyncClient, key: str | None, request: Request) -> int:
+        body, _ = self._body(request)
+        body = {name: value for name, value in body.items() if name not in ("max_tokens", "stop_sequences")}
+        count = await _sdk(client, self.base_url, key, self._at_provider).messages.count_tokens(**body)
+        return count.input_tokens
+
+    def _body(self, request: Request) -> tuple[Json, str]:
+        tools = [function(_without_root_union(tool), "input_schema") for tool in request.tools]
         instructions = [m["content"] for m in request.messages if m["role"] == "system"]
         system = [block for content in instructions for block in _text(content)]
         turns, prefix = self._turns(request, digest(tools, system))
@@ -90,16 +112,13 @@ class Anthropic(Remote):
             output_config=({} if request.schema is None else _output_config(request.schema))
             | present(effort=request.reasoning_effort if self._version >= (4, 6) else None),
         )
-        messages: Any = turns
-        call = _sdk(client, self.base_url, key, self._at_provider).messages.with_streaming_response.create(
-            model=self.model,
-            max_tokens=max_tokens,
-            messages=messages,
-            stream=True,
-            extra_body=(_llama_cpp_fields(request) if self._llama_cpp else {}) | self._extra_body,
-            **body,
-        )
-        return raw(call), _MessagesDecoder(request, prefix)
+        if "thinking" not in body and self._version < (4, 6):
+            refuse(
+                "reasoning_effort",
+                request.reasoning_effort,
+                "it needs a free choice of tool, and over 1,024 tokens",
+            )
+        return body | {"model": self.model, "max_tokens": max_tokens, "messages": turns}, prefix
 
     def _turns(self, request: Request, prefix: str) -> tuple[list[Json], str]:
         """The history, and a digest of all that the next reply's thinking is bound to."""
@@ -125,13 +144,15 @@ class Anthropic(Remote):
         if request.tool_choice == "none":
             return {"type": "none"}
         choice: Json = {"type": "auto"}
-        if request.tool_choice != "auto" and not self._binds_thinking:
+        if request.tool_choice != "auto":
             name = chosen_tool(request)
             choice = {"type": "tool", "name": name} if name else {"type": "any"}
         return choice if request.parallel_tool_calls else choice | {"disable_parallel_tool_use": True}
 
     def _thinking(self, request: Request, max_tokens: int, call_is_forced: bool) -> Json | None:
         budget = request.thinking_budget
+        if request.thinking is False:
+            return {"type": "disabled"}
         if call_is_forced:
             refuse("thinking_budget", budget, "Claude does not think before a forced call")
         elif budget is not None:
@@ -169,11 +190,13 @@ def _text(content: str) -> list[Json]:
 
 def _blocks(message: Message) -> list[Json]:
     content = message["content"]
+    if not isinstance(content, str):
+        content = [b for part in content for b in (_text(part["text"]) if part["type"] == "text" else [part])]
     if message["role"] == "tool":
         result = {"type": "tool_result", "tool_use_id": wire_name(message["tool_call_id"])}
         return [result | present(content=content, is_error=message.get("is_error") or None)]
     if not isinstance(content, str):
-        return [b for part in content for b in (_text(part["text"]) if part["type"] == "text" else [part])]
+        return list(content)
     return _text(content) + [
         {
             "type": "tool_use",
@@ -185,6 +208,22 @@ def _blocks(message: Message) -> list[Json]:
     ]
 
 
+def _without_root_union(tool: ToolSpec) -> ToolSpec:
+    """Claude refuses one. It gets every branch's properties, and the union in words."""
+    schema = tool.input_schema
+    if not (unions := {keyword: schema[keyword] for keyword in _UNIONS if keyword in schema}):
+        return tool
+    forms: dict[str, list[Any]] = {}
+    for branch in [schema, *(branch for branches in unions.values() for branch in branches)]:
+        for name, form in (branch.get("properties", {}) if isinstance(branch, dict) else {}).items():
+            known = forms.setdefault(name, [])
+            known += [] if form in known else [form]
+    properties = {name: known[0] if len(known) == 1 else {"anyOf": known} for name, known in forms.items()}
+    plain = {keyword: rule for keyword, rule in schema.items() if keyword not in unions}
+    description = f"{tool.description}\nThe arguments must also fit: {json.dumps(unions, ensure_ascii=False)}"
+    return replace(tool, description=description, input_schema=plain | {"properties": properties})
+
+
 def _mark_for_cache(blocks: list[Json]) -> None:
     if blocks and "thinking" not in blocks[-1].get("type", ""):
         blocks[-1] = blocks[-1] | _CACHE_MARK
@@ -192,7 +231,7 @@ def _mark_for_cache(blocks: list[Json]) -> None:
 
 def _llama_cpp_fields(request: Request) -> Json:
     """llama-server ignores these parts of a Messages request, but takes them in a field of its own."""
-    fields = present(**asdict(request.sampling), parallel_tool_calls=request.parallel_tool_calls)
+    fields = chosen(request.sampling) | {"parallel_tool_calls": request.parallel_tool_calls}
     if request.tool_choice == "none":
         fields["tool_choice"] = "none"
     if request.schema is not None:
@@ -241,6 +280,7 @@ class _MessagesDecoder(Decoder):
                 self._usage |= present(**chunk.get("usage", {}))  # The counts are cumulative.
                 if reason := chunk["delta"].get("stop_reason"):
                     self._reason = known_reason(reason, _STOP_REASONS)
+                    self.stop_sequence = chunk["delta"].get("stop_sequence")
             case "message_stop":
                 self.stop_reason = self._reason
             case "error":

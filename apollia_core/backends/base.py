@@ -26,9 +26,13 @@ class Caller:
 CALLER = ContextVar("caller", default=Caller())  # noqa: B039  It is frozen.
 caller = CALLER.get
 
+FEATURES = ("logprobs", "logit_bias", "pattern", "raw_prompt", "choice_probabilities")  # fields of `Request`
+
 
 class Backend(Protocol):
-    """A backend may also have `max_retries`, `price` and `embedding_price`."""
+    """A backend may also have `max_retries`, `price`, `embedding_price`, `takes_images`, its `features`
+    among `FEATURES`, and the methods `count_tokens`, `preview`, `tokenize` and `detokenize`.
+    """
 
     @property
     def context_length(self) -> int | None:

@@ -12,12 +12,14 @@ from apollia_core.backends.wire import Json, wire_name
 from apollia_core.errors import BackendError
 from apollia_core.schemas.limits import MAX_ARGUMENT_DEPTH, check_nesting
 from apollia_core.types import (
+    LogprobsDelta,
     MalformedCall,
     ReasoningDelta,
     ReplyEvent,
     Request,
     StopReason,
     TextDelta,
+    TokenLogprob,
     ToolCall,
 )
 
@@ -44,7 +46,11 @@ class Decoder(ABC):
         self.state: Json = {}  # what the provider wants back with this reply in later turns
         self.text: list[str] = []
         self.calls: list[ToolCall] = []
+        self.has_logprobs = False
+        self.stop_sequence: str | None = None
         self.verbatim = True  # False once a call is dropped: the provider's form no longer matches ours
+
+    spelt = staticmethod(wire_name)  # how a tool's name was sent
 
     @abstractmethod
     def feed(self, chunk: Json) -> None: ...
@@ -78,6 +84,11 @@ class Decoder(ABC):
         if text:
             self.events.append(ReasoningDelta(text))
 
+    def add_logprobs(self, tokens: list[TokenLogprob]) -> None:
+        if tokens and self.request.logprobs is not None:
+            self.has_logprobs = True
+            self.events.append(LogprobsDelta(tokens))
+
     def add_call(self, call_id: str | None, name: str, arguments: object, *, cut: bool = False) -> Json:
         """Take arguments as an object or as JSON text, and return them as an object."""
         value = arguments or {}
@@ -95,7 +106,7 @@ class Decoder(ABC):
         except ValueError as error:
             self.add_malformed(f"{name}(...)", str(error))
             return {}
-        name = next((tool.name for tool in self.request.tools if wire_name(tool.name) == name), name)
+        name = next((tool.name for tool in self.request.tools if self.spelt(tool.name) == name), name)
         # Not every provider has a switch for parallel calls.
         if not self._stopped and (self.request.parallel_tool_calls or not self.calls):
             call = ToolCall(call_id or f"call_{secrets.token_hex(8)}", name, value)

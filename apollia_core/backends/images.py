@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import re
 from collections.abc import Callable, Collection, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from apollia_core.errors import BackendError, UnsupportedContent
@@ -19,6 +20,7 @@ _SIGNATURES = {
     "image/heic": rb"....ftyphei[cx]",
     "image/heif": rb"....ftypm[is]f1",
 }
+NOT_SHOWN = "[image content, not shown]"
 MAX_IMAGE_BYTES = 50 * 2**20
 _DOWNLOAD_TIMEOUT_SECS = 30
 
@@ -78,3 +80,23 @@ async def _download(url: str) -> dict[str, Any]:
         return inline_image(bytes(data), origin)
     except ValueError as error:
         raise UnsupportedContent(str(error)) from None
+
+
+def with_images_after_results(messages: Sequence[Message]) -> list[Message]:
+    """For an API whose tool results hold only text: their images follow them in a message of the user's."""
+    moved: list[Message] = []
+    images: list[dict[str, Any]] = []
+    for message, following in zip_longest(messages, messages[1:]):
+        if message["role"] == "tool" and not isinstance(blocks := message["content"], str):
+            images.append({"type": "text", "text": f"The images that {message['name']} returned:"})
+            images += [block for block in blocks if block["type"] == "image"]
+            message = message | {"content": text_of(blocks, "[image, shown below]")}
+        moved.append(message)
+        if images and not (following and following["role"] == "tool"):
+            moved.append({"role": "user", "content": images})
+            images = []
+    return moved
+
+
+def text_of(blocks: Sequence[dict[str, Any]], for_image: str = NOT_SHOWN) -> str:
+    return "\n".join(block.get("text", for_image) for block in blocks)

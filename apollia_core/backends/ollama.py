@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Unpack
 
 from apollia_core.backends.decoder import Decoder
 from apollia_core.backends.failures import from_event
+from apollia_core.backends.images import with_images_after_results
 from apollia_core.backends.options import RemoteOptions, checked
 from apollia_core.backends.pricing import FREE, Price, Tokens
 from apollia_core.backends.remote import MAX_EVENT_BYTES, Remote, post
 from apollia_core.backends.wire import (
     Json,
+    chosen,
     chosen_tool,
     closed_object,
     function,
@@ -22,8 +24,9 @@ from apollia_core.backends.wire import (
     present,
     refuse,
     result_text,
+    token_logprobs,
     wire_name,
-    with_schema_described,
+    with_reply_described,
 )
 from apollia_core.errors import BackendError
 from apollia_core.schemas.reading import with_plain_types
@@ -32,22 +35,24 @@ from apollia_core.types import JsonSchema, Message, Request
 if TYPE_CHECKING:
     from httpx2 import AsyncClient, Response
 
-DEFAULT_CONTEXT_LENGTH = 8192
-
 
 class Ollama(Remote):
-    """`Ollama("qwen3")`. `context_length` is sent as `num_ctx`, the same in every request."""
+    """`Ollama("qwen3")`. `context_length`, if you give one, is sent as `num_ctx`."""
 
     provider = "ollama"
     _modules = ()
     _default_url = "http://127.0.0.1:11434"
     _own_hosts = r"ollama\.com"
     _image_types = ("image/png", "image/jpeg", "image/webp")
+    features = ("logprobs", "raw_prompt")
 
     def __init__(self, model: str, **options: Unpack[RemoteOptions]) -> None:
         super().__init__(model, checked(RemoteOptions, options))
-        self._context_length = self._context_length or DEFAULT_CONTEXT_LENGTH
         self._api = self.base_url.removesuffix("/v1").removesuffix("/api") + "/api"
+
+    @functools.cached_property
+    def context_length(self) -> int | None:
+        return self._context_length
 
     def _listed_price(self, model: str) -> Price | None:
         hosted = model.endswith(("-cloud", ":cloud")) or "//ollama.com" in self.base_url
@@ -70,14 +75,16 @@ class Ollama(Remote):
         if calls_in_format:
             output = _calls_or_answer(tools, request.schema if request.tool_choice == "auto" else None)
         options = present(
-            **asdict(request.sampling),
+            **chosen(request.sampling),
             num_ctx=self.context_length,
             num_predict=request.max_tokens,
             stop=list(request.stop),
         )
         body = present(
             model=self.model,
-            messages=[_message(message) for message in with_schema_described(request)],
+            messages=[
+                _message(message) for message in with_images_after_results(with_reply_described(request))
+            ],
             tools=[  # Ollama drops what it does not know of a schema, and with it the type of a union.
                 {"type": "function", "function": tool | {"parameters": with_plain_types(tool["parameters"])}}
                 for tool in tools
@@ -88,8 +95,16 @@ class Ollama(Remote):
             truncate=False,
             shift=False,
         )
+        if request.logprobs is not None:
+            body |= {"logprobs": True, "top_logprobs": request.logprobs}
+        if isinstance(request.raw_prompt, tuple):
+            refuse("a prompt of token ids", request.raw_prompt, "Ollama takes only text")
+        if request.raw_prompt:
+            body |= {"prompt": request.raw_prompt, "raw": True}
         body |= self._extra_body | {"options": options | self._extra_body.get("options", {})}
-        call = post(client, f"{self._api}/chat", _headers(key), body)
+        call = post(
+            client, f"{self._api}/{'generate' if request.raw_prompt else 'chat'}", _headers(key), body
+        )
         return call, _ChatDecoder(request, calls_in_format)
 
     async def _payloads(self, response: Response) -> AsyncGenerator[bytearray, None]:
@@ -112,7 +127,7 @@ class Ollama(Remote):
     ) -> tuple[list[list[float]], int]:
         body: Json = {"model": self.embedding_model, "input": list(texts), "truncate": False}
         if self.embedding_model == self.model:  # Another size would make Ollama load the model again.
-            body["options"] = {"num_ctx": self.context_length}
+            body["options"] = present(num_ctx=self.context_length)
         response = await client.post(f"{self._api}/embed", headers=_headers(key), json=body)
         reply = response.raise_for_status().json()
         return reply["embeddings"], reply.get("prompt_eval_count", 0)
@@ -136,13 +151,14 @@ def _calls_or_answer(tools: list[Json], answer: JsonSchema | None) -> JsonSchema
 def _message(message: Message) -> Json:
     role, content = message["role"], message["content"]
     if role == "tool":
-        return {"role": role, "content": result_text(message), "tool_name": wire_name(message["name"])}
+        answered = {"tool_name": wire_name(message["name"]), "tool_call_id": message["tool_call_id"]}
+        return {"role": role, "content": result_text(message), **answered}
     images = []
     if not isinstance(content, str):
         images = [part["source"]["data"] for part in content if part["type"] == "image"]
         content = "\n\n".join(part["text"] for part in content if part["type"] == "text")
     calls = [
-        {"function": call["function"] | {"name": wire_name(call["function"]["name"])}}
+        {"id": call["id"], "function": call["function"] | {"name": wire_name(call["function"]["name"])}}
         for call in message.get("tool_calls", ())
     ]
     optional = present(images=images, tool_calls=calls, thinking=message.get("reasoning"))
@@ -158,7 +174,8 @@ class _ChatDecoder(Decoder):
     def feed(self, chunk: Json) -> None:
         if "error" in chunk:
             raise from_event(chunk)
-        message = chunk.get("message") or {}
+        message = chunk.get("message") or {"content": chunk.get("response", "")}
+        self.add_logprobs(token_logprobs(chunk.get("logprobs")))
         self.add_reasoning(message.get("thinking"))
         if self._calls_in_format:
             self._formatted.append(message.get("content", ""))

@@ -8,9 +8,20 @@ from dataclasses import dataclass, field
 
 from apollia_core.backends.decoder import Decoder, known_reason
 from apollia_core.backends.failures import from_event
+from apollia_core.backends.images import with_images_after_results
 from apollia_core.backends.pricing import Tokens
-from apollia_core.backends.wire import Json, chosen_tool, function, image_url, present, result_text, wire_name
-from apollia_core.types import Message, Request, StopReason
+from apollia_core.backends.wire import (
+    Json,
+    chosen_tool,
+    function,
+    image_url,
+    present,
+    result_text,
+    sampling_fields,
+    token_logprobs,
+    wire_name,
+)
+from apollia_core.types import Message, Request, StopReason, TokenLogprob
 
 _STOP_REASONS: dict[str, StopReason] = {
     **dict.fromkeys(
@@ -21,25 +32,31 @@ _STOP_REASONS: dict[str, StopReason] = {
     "content_filter": "refusal",
 }
 _MAX_ID_LENGTH = 40
+_SAMPLING = {name: name for name in ("temperature", "top_p", "seed", "presence_penalty", "frequency_penalty")}
+_EXTENDED = {name: name for name in ("top_k", "min_p", "repeat_penalty")}
 
 
-def body(request: Request, own_state: Callable[[Message], Json], *, reasons: bool) -> Json:
-    sampling = request.sampling
-    result: Json = {
-        "messages": [_message(m) | own_state(m).get("reasoning", {}) for m in request.messages],
-        "stream_options": {"include_usage": True},
-    }
-    result |= present(reasoning_effort=request.reasoning_effort)
+def body(request: Request, own_state: Callable[[Message], Json], *, reasons: bool, extended: bool) -> Json:
+    """`extended` is for a server other than OpenAI's, which may have the settings that OpenAI lacks."""
+    result: Json = {"stream_options": {"include_usage": True}}
+    if request.raw_prompt is not None:
+        result |= present(prompt=request.raw_prompt, logprobs=request.logprobs)
+    else:
+        messages = with_images_after_results(request.messages)
+        result["messages"] = [_message(message, own_state(message)) for message in messages]
+        if request.logprobs is not None:
+            result |= present(logprobs=True, top_logprobs=request.logprobs or None)
+    result |= sampling_fields(request.sampling, _SAMPLING | _EXTENDED if extended else _SAMPLING, "OpenAI")
+    result |= present(
+        reasoning_effort="none" if reasons and request.thinking is False else request.reasoning_effort,
+        logit_bias={str(token): bias for token, bias in (request.logit_bias or {}).items()},
+    )
     if reasons:
         result |= present(max_completion_tokens=request.max_tokens)
     else:
-        result |= present(
-            max_tokens=request.max_tokens,
-            stop=list(request.stop),
-            seed=sampling.seed,
-            presence_penalty=sampling.presence_penalty,
-            frequency_penalty=sampling.frequency_penalty,
-        )
+        result |= present(max_tokens=request.max_tokens, stop=list(request.stop))
+    if extended:
+        result |= _extensions(request)
     if request.tools:
         name = chosen_tool(request)
         tools = [function(tool) for tool in request.tools]
@@ -50,21 +67,20 @@ def body(request: Request, own_state: Callable[[Message], Json], *, reasons: boo
     return result
 
 
-def extensions(request: Request) -> Json:
-    """Settings that OpenAI lacks and other servers take. Each is sent only when the caller set it."""
-    sampling = request.sampling
+def _extensions(request: Request) -> Json:
+    """Under llama-server's names and vLLM's. Each is sent only when the caller set it."""
+    pattern = request.pattern
     return present(
-        top_k=sampling.top_k,
-        min_p=sampling.min_p,
-        repeat_penalty=sampling.repeat_penalty,  # llama-server's name
-        repetition_penalty=sampling.repeat_penalty,  # vLLM's
+        repetition_penalty=request.sampling.repeat_penalty,
         thinking_budget_tokens=request.thinking_budget,
         thinking_token_budget=request.thinking_budget,
-        chat_template_kwargs=present(enable_thinking=request.thinking),
+        chat_template_kwargs=present(enable_thinking=None if request.reasoning_effort else request.thinking),
+        structured_outputs=pattern
+        and ({"choice": pattern.choices} if pattern.choices else {pattern.kind: pattern.source}),
     )
 
 
-def _message(message: Message) -> Json:
+def _message(message: Message, state: Json) -> Json:
     role, content = message["role"], message["content"]
     if role == "tool":
         call_id = wire_name(message["tool_call_id"], _MAX_ID_LENGTH)
@@ -83,9 +99,10 @@ def _message(message: Message) -> Json:
                 "arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False),
             },
         }
+        | present(extra_content=state.get("extra_content", {}).get(call["id"]))
         for call in message.get("tool_calls", ())
     ]
-    return {"role": role, "content": content} | present(tool_calls=calls)
+    return {"role": role, "content": content} | present(tool_calls=calls, **state.get("reasoning", {}))
 
 
 @dataclass(slots=True)
@@ -93,12 +110,14 @@ class _Call:
     id: str | None = None
     name: str = ""
     arguments: list[str] = field(default_factory=list)
+    extra_content: object = None  # Gemini's signature, which it needs back
 
 
 class ChatDecoder(Decoder):
     def __init__(self, request: Request, *, cuts_at_stop: bool) -> None:
         super().__init__(request, cuts_at_stop=cuts_at_stop)
-        self._calls: dict[object, _Call] = {}
+        self._calls: list[_Call] = []
+        self._by_index: dict[object, _Call] = {}
         self._reasoning: dict[str, list[str]] = {}  # by the name that this server has for it
         self._refused = False
 
@@ -110,7 +129,9 @@ class ChatDecoder(Decoder):
             read, written = details.get("cached_tokens") or 0, details.get("cache_write_tokens") or 0
             self.tokens = Tokens(usage["prompt_tokens"], usage["completion_tokens"], read, written)
         for choice in chunk.get("choices") or ():
-            self._delta(choice.get("delta") or {})
+            if logprobs := choice.get("logprobs"):
+                self.add_logprobs(token_logprobs(logprobs.get("content")) or _in_columns(logprobs))
+            self._delta(choice.get("delta") or {"content": choice.get("text")})
             if reason := choice.get("finish_reason"):
                 self.stop_reason = "refusal" if self._refused else known_reason(reason.lower(), _STOP_REASONS)
 
@@ -119,21 +140,56 @@ class ChatDecoder(Decoder):
         if reasoning := delta.get(name):
             self._reasoning.setdefault(name, []).append(reasoning)
             self.add_reasoning(reasoning)
-        self.add_text(delta.get("content"))
+        self._content(delta.get("content"), self.add_text)
         if refusal := delta.get("refusal"):
             self._refused = True
             self.add_text(refusal)
         for piece in delta.get("tool_calls") or ():
-            call = self._calls.setdefault(piece.get("index", piece.get("id")), _Call())
             written = piece.get("function") or {}
+            call = self._call_of(piece.get("index"), piece.get("id"), written.get("name"))
             call.id = call.id or piece.get("id")
             call.name = call.name or written.get("name") or ""
-            call.arguments.append(written.get("arguments") or "")
+            call.extra_content = call.extra_content or piece.get("extra_content")
+            arguments = written.get("arguments") or ""
+            call.arguments.append(arguments if isinstance(arguments, str) else json.dumps(arguments))
+
+    def _content(self, content: str | list[Json] | None, add: Callable[[str | None], None]) -> None:
+        if isinstance(content, str | None):
+            return add(content)
+        for block in content:  # Mistral's shape
+            if block["type"] == "thinking":
+                self._content(block["thinking"], self.add_reasoning)
+            else:
+                add(block["text"])
+
+    def _call_of(self, index: int | None, id: str | None, name: str | None) -> _Call:
+        """Some servers give no index, and some give every call the index 0."""
+        call = self._by_index.get(index)
+        if index is None and id:
+            call = next((other for other in self._calls if other.id == id), None)
+        starts_another = call and name and call.name and (id != call.id if id else index is None)
+        if call is None or starts_another:
+            self._calls.append(call := _Call())
+        self._by_index[index] = self._by_index[None] = call
+        return call
 
     def finish(self) -> None:
         super().finish()
-        for number, call in enumerate(self._calls.values(), 1):  # Not before: their pieces may interleave.
-            cut = self.stop_reason == "max_tokens" and number == len(self._calls)
+        extras: Json = {}
+        for number, call in enumerate(self._calls, 1):  # Not before: their pieces may interleave.
+            cut, before = self.stop_reason == "max_tokens" and number == len(self._calls), len(self.calls)
             self.add_call(call.id, call.name, "".join(call.arguments), cut=cut)
-        if self._reasoning:
-            self.state = {"reasoning": {name: "".join(text) for name, text in self._reasoning.items()}}
+            extras |= {added.id: call.extra_content for added in self.calls[before:] if call.extra_content}
+        reasoning = {name: "".join(text) for name, text in self._reasoning.items()}
+        self.state = present(reasoning=reasoning, extra_content=extras)
+
+
+def _in_columns(logprobs: Json) -> list[TokenLogprob]:
+    """The shape of `/completions`."""
+    tokens = logprobs.get("tokens") or []
+    rows = zip(tokens, logprobs.get("token_logprobs") or [], strict=True)
+    tops = logprobs.get("top_logprobs") or [{}] * len(tokens)
+    return [
+        TokenLogprob(token.encode(), logprob, top=tuple(TokenLogprob(t.encode(), p) for t, p in top.items()))
+        for (token, logprob), top in zip(rows, tops, strict=True)
+    ]

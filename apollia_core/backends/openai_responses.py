@@ -16,7 +16,10 @@ from apollia_core.backends.wire import (
     function,
     image_url,
     present,
+    refuse,
     result_text,
+    sampling_fields,
+    token_logprobs,
     wire_name,
 )
 from apollia_core.types import JsonSchema, Message, Request
@@ -24,17 +27,25 @@ from apollia_core.types import JsonSchema, Message, Request
 _MIN_OUTPUT_TOKENS = 16
 
 
-def body(request: Request, own_state: Callable[[Message], Json], *, reasons: bool) -> Json:
+def body(request: Request, own_state: Callable[[Message], Json], *, reasons: bool, is_plain: bool) -> Json:
+    """Whether a model `reasons` or `is_plain` is known only of OpenAI's own."""
+    refuse("logit_bias", request.logit_bias, 'only Chat Completions has it: pass api="chat"')
     items = [item for m in request.messages for item in own_state(m).get("items") or _items(m)]
     result: Json = {"input": items, "store": False}
+    result |= sampling_fields(
+        request.sampling, {"temperature": "temperature", "top_p": "top_p"}, "the Responses API"
+    )
     if request.max_tokens:
         result["max_output_tokens"] = max(request.max_tokens, _MIN_OUTPUT_TOKENS)
     if reasons:
         result["include"] = ["reasoning.encrypted_content"]
-    if request.reasoning_effort or (reasons and request.thinking):
+    if request.logprobs is not None:
+        result["include"] = [*result.get("include", ()), "message.output_text.logprobs"]
+        result["top_logprobs"] = request.logprobs
+    if request.reasoning_effort or (request.thinking and not is_plain):
         result["reasoning"] = {"effort": request.reasoning_effort or "medium", "summary": "auto"}
-    elif reasons and request.thinking is False:  # The least that every reasoning model accepts.
-        result["reasoning"] = {"effort": "low"}
+    elif request.thinking is False and not is_plain:
+        result["reasoning"] = {"effort": "none"}
     if request.tools:
         name = chosen_tool(request)
         result["tools"] = [{"type": "function", "strict": False, **function(t)} for t in request.tools]
@@ -53,15 +64,17 @@ def object_schema(schema: JsonSchema) -> JsonSchema:
 
 def _items(message: Message) -> list[Json]:
     role, content = message["role"], message["content"]
-    if role == "tool":
-        call_id = wire_name(message["tool_call_id"])
-        return [{"type": "function_call_output", "call_id": call_id, "output": result_text(message)}]
     if not isinstance(content, str):
         content = [
             {"type": "input_text", "text": part["text"]}
             if part["type"] == "text"
             else {"type": "input_image", "image_url": image_url(part), "detail": "auto"}
             for part in content
+        ]
+    if role == "tool":
+        output = result_text(message) if isinstance(content, str) else content
+        return [
+            {"type": "function_call_output", "call_id": wire_name(message["tool_call_id"]), "output": output}
         ]
     calls = [
         {
@@ -84,6 +97,8 @@ class ResponsesDecoder(Decoder):
         self._refused = False
 
     def feed(self, chunk: Json) -> None:
+        if chunk.get("logprobs") and chunk["type"] == "response.output_text.delta":
+            self.add_logprobs(token_logprobs(chunk["logprobs"]))
         match chunk.get("type", "error"):
             case "response.output_text.delta" if self._wrapped:
                 self._wrapper.append(chunk["delta"])

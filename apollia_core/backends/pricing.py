@@ -57,6 +57,7 @@ class ListedPrice:
 
     provider: str
     model: str
+    url: str | None = None  # If there is one, it decides whose table applies.
 
     def of(self, tokens: Tokens) -> float | None:
         entry = self.entry(tokens)
@@ -72,6 +73,8 @@ class ListedPrice:
             cache_write_tokens=tokens.cache_write,
         )
         try:
+            if self.url:
+                return genai_prices.calc_price(usage, self.model, provider_api_url=self.url)
             return genai_prices.calc_price(usage, self.model, provider_id=self.provider)
         except (LookupError, ValueError):  # An unknown model, or counts that contradict each other.
             return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import logging
 import os
 import re
 from abc import ABC, abstractmethod
@@ -36,6 +37,13 @@ _CONNECT_TIMEOUT_SECS = 10.0
 _KEEP_ALIVE_SECS = 30.0
 MAX_EVENT_BYTES = 64 * 2**20
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_NO_SWITCH = re.compile(
+    r"not support thinking|chat_template_kwargs|reasoning[._]effort|'none' is not supported"
+    r"|thinking[._ ]?(type|level|budget)|thinking.{0,40} (disabled|not supported)|disabl\w+ thinking",
+    re.IGNORECASE,
+)
+
+logger = logging.getLogger(__name__)
 
 
 class Remote(ABC):
@@ -48,7 +56,9 @@ class Remote(ABC):
     _needs_key: ClassVar[bool] = False  # at `_default_url`; a server of the user's own may need none
     _price_table: ClassVar[str]
     _image_types: ClassVar[tuple[str, ...]] = ("image/png", "image/jpeg", "image/gif", "image/webp")
+    _is_common_format: ClassVar[bool] = False  # Other hosts serve their own models in it.
     _embedding_batch = 64
+    takes_images = True
 
     def __init__(self, model: str, options: RemoteOptions) -> None:
         if not isinstance(model, str) or not model.strip():
@@ -66,6 +76,7 @@ class Remote(ABC):
         self._price = options.get("price")
         self._extra_body = options.get("extra_body", {})
         self._timeout = options.get("timeout", 300.0)
+        self._refused_thinking: set[bool | None] = set()
         self._import_extra()
         self._pool = ClientPool(functools.partial(self._new_client, options.get("max_connections", 128)))
 
@@ -83,6 +94,9 @@ class Remote(ABC):
     ) -> tuple[list[list[float]], int]:
         """The vectors of one batch, and the tokens that it used."""
         raise BackendNotConfigured("it has no embedding API; leave out backend= to embed locally")
+
+    async def _count(self, client: AsyncClient, key: str | None, request: Request) -> int:
+        raise BackendNotConfigured("its API cannot count tokens")
 
     def _default_embedding_model(self) -> str:
         return self.model
@@ -113,16 +127,43 @@ class Remote(ABC):
         return self.price if self.embedding_model == self.model else self._listed_price(self.embedding_model)
 
     def _listed_price(self, model: str) -> Price | ListedPrice | None:
-        price = ListedPrice(self._price_table, model)
-        return price if price.entry(Tokens()) else None
+        """The price at this host. A gateway that gets the provider's key has the provider's prices."""
+        is_gateway = self._key_is_named and self._key_name == f"{self.provider.upper()}_API_KEY"
+        prices = [] if self._at_provider else [ListedPrice("", model, self.base_url)]
+        if self._at_provider or is_gateway or not self._is_common_format:
+            prices.append(ListedPrice(self._price_table, model))
+        return next((price for price in prices if price.entry(Tokens())), None)
 
     async def generate(self, request: Request) -> AsyncGenerator[ReplyEvent, None]:
+        """`thinking` applies where the model can, and only its provider knows: so a refusal is remembered."""
+        if request.unchosen:
+            spared: dict[str, Any] = dict.fromkeys(request.unchosen)
+            request = replace(request, **spared)
+        is_wish = request.thinking is not None and not (request.reasoning_effort or request.thinking_budget)
+        if is_wish and request.thinking not in self._refused_thinking:
+            try:
+                async with aclosing(self._generate(request)) as events:
+                    async for event in events:
+                        is_wish = False
+                        yield event
+                return
+            except BackendError as error:
+                if not (is_wish and error.status in (400, 422) and _NO_SWITCH.search(str(error))):
+                    raise
+                logger.warning("thinking=%s has no effect on %s", request.thinking, error)
+                self._refused_thinking.add(request.thinking)
+        async with aclosing(
+            self._generate(replace(request, thinking=None) if is_wish else request)
+        ) as events:
+            async for event in events:
+                yield event
+
+    async def _generate(self, request: Request) -> AsyncGenerator[ReplyEvent, None]:
         key = None
         try:
             _check_length(request.messages)
             key = await self._key()
-            messages = await with_usable_images(request.messages, self._image_types, self._takes_image_url)
-            call, decoder = self._send(await self._pool.client(), key, replace(request, messages=messages))
+            call, decoder = self._send(await self._pool.client(), key, await self._with_images(request))
             events = decoder.events
             # The body is read to its end, past the last event: only then can the connection be reused.
             async with call as response, aclosing(self._payloads(response)) as payloads:
@@ -141,6 +182,7 @@ class Remote(ABC):
                 events.append(self._finished(decoder))
             except _UNREADABLE as error:
                 raise _unreadable(error) from None
+            _check_honoured(decoder)
         except Exception as error:
             failure = self._failure(error, key)
         else:
@@ -148,6 +190,16 @@ class Remote(ABC):
                 yield event
             return
         raise failure  # Out here it has no __context__, whose request would hold the key.
+
+    async def count_tokens(self, request: Request) -> int:
+        key = None
+        try:
+            _check_length(request.messages)
+            key = await self._key()
+            return await self._count(await self._pool.client(), key, await self._with_images(request))
+        except Exception as error:
+            failure = self._failure(error, key)
+        raise failure
 
     async def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
         import numpy as np
@@ -174,6 +226,10 @@ class Remote(ABC):
     async def aclose(self) -> None:
         await self._pool.aclose()
 
+    async def _with_images(self, request: Request) -> Request:
+        messages = await with_usable_images(request.messages, self._image_types, self._takes_image_url)
+        return replace(request, messages=messages)
+
     def _finished(self, decoder: Decoder) -> Finished:
         assert decoder.stop_reason is not None
         usage = Usage()
@@ -187,7 +243,7 @@ class Remote(ABC):
         stop_reason = decoder.stop_reason
         if stop_reason in ("end_turn", "tool_use"):
             stop_reason = "tool_use" if decoder.calls else "end_turn"
-        return Finished(stop_reason, usage, state)
+        return Finished(stop_reason, usage, state, decoder.stop_sequence)
 
     def _own_state(self, message: Message) -> Json:
         """The `provider_state` of a reply, if this model wrote the reply and nobody has edited it."""
@@ -308,6 +364,27 @@ def _check_length(messages: Sequence[Message]) -> None:
             f"the prompt has {characters:,} characters, and at most {MAX_PROMPT_CHARACTERS:,} are sent",
             characters // 4,
         )
+
+
+def _check_honoured(decoder: Decoder) -> None:
+    """Many servers pass over a field that they do not know."""
+    request = decoder.request
+    if request.logprobs is not None and decoder.text and not decoder.has_logprobs:
+        raise BackendError("it sent no log probabilities")
+    if request.pattern and decoder.stop_reason == "end_turn" and not decoder.calls:
+        from apollia_core.grammar.patterns import matches
+
+        if not matches(request.pattern, "".join(decoder.text)):
+            raise BackendError(f"it did not hold the reply to the {request.pattern.kind}")
+
+
+async def counted(client: AsyncClient, url: str, headers: dict[str, str], body: Json, field: str) -> int:
+    """One count from the reply to a plain request."""
+    response = (await client.post(url, headers=headers, json=body)).raise_for_status()
+    try:
+        return int(response.json()[field])
+    except _UNREADABLE as error:
+        raise _unreadable(error) from None
 
 
 def _unreadable(error: Exception) -> BackendError:

@@ -8,7 +8,9 @@ import re
 import threading
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
-from itertools import groupby
+from dataclasses import replace
+from functools import partial
+from itertools import groupby, zip_longest
 from typing import TYPE_CHECKING, Annotated, Any, Unpack
 from urllib.parse import quote, urlsplit
 
@@ -18,12 +20,22 @@ from pydantic import Field
 from apollia_core.backends.base import caller
 from apollia_core.backends.decoder import Decoder
 from apollia_core.backends.failures import from_event
+from apollia_core.backends.images import with_images_after_results
 from apollia_core.backends.options import RemoteOptions, checked
 from apollia_core.backends.pricing import Tokens
-from apollia_core.backends.remote import Remote, post
-from apollia_core.backends.wire import Json, chosen_tool, function, present, wire_name
+from apollia_core.backends.remote import Remote, counted, post
+from apollia_core.backends.wire import (
+    Json,
+    chosen_tool,
+    function,
+    present,
+    sampling_fields,
+    wire_name,
+    with_reply_described,
+)
 from apollia_core.errors import BackendError, BackendNotConfigured
-from apollia_core.types import Message, Request, StopReason
+from apollia_core.schemas.reading import rewritten
+from apollia_core.types import JsonSchema, Message, Request, StopReason, TokenLogprob
 
 if TYPE_CHECKING:
     from httpx2 import AsyncClient, Response
@@ -31,6 +43,15 @@ if TYPE_CHECKING:
 _SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 _NO_SIGNATURE = "skip_thought_signature_validator"  # Google's placeholder for another model's call
 _BUDGETS = {"low": 1024, "medium": 8192, "high": 24576}  # as in Google's own OpenAI layer
+_SAMPLING = {
+    "temperature": "temperature",
+    "top_p": "topP",
+    "top_k": "topK",
+    "seed": "seed",
+    "presence_penalty": "presencePenalty",
+    "frequency_penalty": "frequencyPenalty",
+}
+_spelt = partial(wire_name, letter_first=True)
 _BROKEN_CALL = ("MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL", "TOO_MANY_TOOL_CALLS")
 _FAILED = ("OTHER", "MALFORMED_RESPONSE", "MISSING_THOUGHT_SIGNATURE")
 # Every other reason is one of the content filters.
@@ -64,6 +85,7 @@ class Vertex(Remote):
     _default_url = "https://aiplatform.googleapis.com"
     _own_hosts = r"([\w-]+-)?aiplatform[\w.-]*\.googleapis\.com"
     _image_types = ("image/png", "image/jpeg", "image/webp", "image/heic", "image/heif")
+    features = ("logprobs",)
 
     def __init__(self, model: str, **options: Unpack[VertexOptions]) -> None:
         super().__init__(model, checked(VertexOptions, options))
@@ -139,36 +161,49 @@ class Vertex(Remote):
     def _send(
         self, client: AsyncClient, key: str | None, request: Request
     ) -> tuple[AbstractAsyncContextManager[Response], Decoder]:
+        url = self._url(self.model, "streamGenerateContent?alt=sse")
+        body = self._extra_body | self._body(request)
+        return post(client, url, self._headers(key), body), _GeminiDecoder(request)
+
+    async def _count(self, client: AsyncClient, key: str | None, request: Request) -> int:
+        body = {name: value for name, value in self._body(request).items() if name != "toolConfig"}
+        url = self._url(self.model, "countTokens")
+        return await counted(client, url, self._headers(key), body, "totalTokens")
+
+    def _body(self, request: Request) -> Json:
+        if request.tools and request.schema is not None and self._version < (3, 0):  # These take only one.
+            if request.tool_choice == "none":
+                request = replace(request, tools=())
+            else:
+                messages = with_reply_described(replace(request, describe_schema=True))
+                request = replace(request, messages=messages, schema=None)
         system = [{"text": m["content"]} for m in request.messages if m["role"] == "system" and m["content"]]
         body = present(
             systemInstruction=present(parts=system),
-            contents=self._contents(request.messages),
+            contents=self._contents(with_images_after_results(request.messages)),
             generationConfig=self._generation(request) | self._extra_body.get("generationConfig", {}),
         )
         if request.tools:
-            name = chosen_tool(request)
+            forced = [_spelt(request.tool_choice)] if chosen_tool(request) else None
             mode = {"auto": "AUTO", "none": "NONE"}.get(request.tool_choice, "ANY")
-            declarations = [function(tool, "parametersJsonSchema") for tool in request.tools]
+            declarations = [
+                function(tool, "parametersJsonSchema")
+                | {"name": _spelt(tool.name), "parametersJsonSchema": _lone_references(tool.input_schema)}
+                for tool in request.tools
+            ]
             body["tools"] = [{"functionDeclarations": declarations}]
-            body["toolConfig"] = {
-                "functionCallingConfig": present(mode=mode, allowedFunctionNames=name and [name])
-            }
-        url = self._url(self.model, "streamGenerateContent?alt=sse")
-        return post(client, url, self._headers(key), self._extra_body | body), _GeminiDecoder(request)
+            body["toolConfig"] = {"functionCallingConfig": present(mode=mode, allowedFunctionNames=forced)}
+        return body
 
     def _generation(self, request: Request) -> Json:
-        sampling = request.sampling
         config = present(maxOutputTokens=request.max_tokens, stopSequences=list(request.stop))
-        if sampling.seed is not None:
-            config["seed"] = sampling.seed % 2**31
-        if self._version < (3, 6):  # Later models ignore these.
-            config |= present(
-                temperature=sampling.temperature, topP=sampling.top_p, topK=sampling.top_k or None
-            )
-        if self._version < (2, 5):  # Later models refuse these.
-            config |= present(
-                presencePenalty=sampling.presence_penalty, frequencyPenalty=sampling.frequency_penalty
-            )
+        config |= sampling_fields(request.sampling, _SAMPLING, "Gemini")
+        if "seed" in config:
+            config["seed"] %= 2**31
+        if config.get("topK") == 0:  # Ours means no limit, for which Gemini has no value.
+            del config["topK"]
+        if request.logprobs is not None:
+            config |= present(responseLogprobs=True, logprobs=request.logprobs or None)
         if request.thinking_budget is not None:
             config["thinkingConfig"] = {"includeThoughts": True, "thinkingBudget": request.thinking_budget}
         elif (effort := request.reasoning_effort) and self._version >= (3, 0):
@@ -184,7 +219,10 @@ class Vertex(Remote):
         elif request.thinking is False and "flash" in self.model:
             config["thinkingConfig"] = {"thinkingBudget": 0}
         if request.schema is not None:
-            config |= {"responseMimeType": "application/json", "responseJsonSchema": request.schema}
+            config |= {
+                "responseMimeType": "application/json",
+                "responseJsonSchema": _lone_references(request.schema),
+            }
         return config
 
     def _contents(self, messages: Sequence[Message]) -> list[Json]:
@@ -197,7 +235,7 @@ class Vertex(Remote):
             if message["role"] == "tool":
                 call_id = message["tool_call_id"]
                 result = {
-                    "name": wire_name(message["name"]),
+                    "name": _spelt(message["name"]),
                     "response": {"error" if message.get("is_error") else "output": message["content"]},
                 }
                 parts = [{"functionResponse": result | ({"id": call_id} if call_id in issued else {})}]
@@ -219,7 +257,7 @@ class Vertex(Remote):
         if not isinstance(content, str):
             return [_part(block) for block in content if block.get("text") != ""]
         calls: list[Json] = [
-            {"functionCall": {"name": wire_name(c["function"]["name"]), "args": c["function"]["arguments"]}}
+            {"functionCall": {"name": _spelt(c["function"]["name"]), "args": c["function"]["arguments"]}}
             for c in message.get("tool_calls", ())
         ]
         if calls and self._version >= (3, 0):
@@ -244,6 +282,25 @@ class Vertex(Remote):
         return [row["values"] for row in rows], int(used)
 
 
+def _lone_references(schema: JsonSchema) -> JsonSchema:
+    """Gemini refuses a `$ref` that has siblings."""
+
+    def alone(node: JsonSchema) -> JsonSchema:
+        if "$ref" not in node or len(node) == 1 or "anyOf" in node:
+            return node
+        siblings = {keyword: rule for keyword, rule in node.items() if keyword != "$ref"}
+        return siblings | {"anyOf": [{"$ref": node["$ref"]}]}
+
+    changed: JsonSchema = rewritten(schema, alone)
+    return changed
+
+
+def _token(candidate: Json, top: Json | None = None) -> TokenLogprob:
+    others = tuple(map(_token, (top or {}).get("candidates", ())))
+    text, logprob = candidate.get("token", ""), candidate.get("logProbability", 0.0)
+    return TokenLogprob(text.encode(), logprob, candidate.get("tokenId"), others)
+
+
 def _are_results(parts: list[Json]) -> bool:
     return "functionResponse" in parts[0]
 
@@ -262,6 +319,8 @@ def _part(block: Json) -> Json:
 
 
 class _GeminiDecoder(Decoder):
+    spelt = staticmethod(_spelt)
+
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._parts: list[Json] = []
@@ -275,6 +334,9 @@ class _GeminiDecoder(Decoder):
         if chunk.get("promptFeedback", {}).get("blockReason"):
             self.stop_reason = "refusal"
         for candidate in chunk.get("candidates", ())[:1]:
+            if found := candidate.get("logprobsResult"):
+                places = zip_longest(found.get("chosenCandidates", ()), found.get("topCandidates", ()))
+                self.add_logprobs([_token(*place) for place in places])
             for part in candidate.get("content", {}).get("parts", ()):
                 self._part(part)
             if reason := candidate.get("finishReason"):

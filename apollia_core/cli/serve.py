@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import signal
 import sys
@@ -30,7 +31,7 @@ _COUNT = click.IntRange(min=1)
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A TOML file of models and backends. Its default backend answers.",
 )
-@click.option("--name", "names", multiple=True, help="A name by which clients may ask for the model.")
+@click.option("--name", "names", multiple=True, help="The name under which the model is listed.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs an API key.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks one.")
 @click.option(
@@ -50,6 +51,7 @@ _COUNT = click.IntRange(min=1)
     show_default=True,
     help="How long requests have to finish after SIGTERM.",
 )
+@click.option("--quiet", is_flag=True, help="Log no line for each request.")
 @click.option("--context-length", type=_COUNT, help="The most tokens in one request.")
 @click.option("--cache-tokens", type=_COUNT, help="The size of the shared KV cache.")
 @click.option("--threads", type=_COUNT)
@@ -71,9 +73,10 @@ def serve(
     max_requests: int | None,
     max_body_bytes: int | None,
     drain_secs: int,
+    quiet: bool,
     **engine: Any,
 ) -> None:
-    """Serve a model through OpenAI's HTTP API."""
+    """Serve a model through OpenAI's and Anthropic's HTTP APIs."""
     try:
         from apollia_core.serve.server import Server, bind
     except ModuleNotFoundError as error:
@@ -96,6 +99,10 @@ def serve(
         allowed_origins=allow_origin,
         **{name: limit for name, limit in limits.items() if limit},
     )
+    log = logging.getLogger("apollia_core.serve")
+    log.setLevel(logging.WARNING if quiet else logging.INFO)
+    log.addHandler(handler := logging.StreamHandler())
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S"))
     # uvicorn takes the signal while it runs, and passes it on once it has drained.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with suppress(KeyboardInterrupt), bind(host, port, settings) as listener:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from array import array
+from collections import deque
 from dataclasses import dataclass, field
 
 from apollia_core.engine.drafting import Guesses
+from apollia_core.engine.logprobs import Logprobs
 from apollia_core.engine.reading import Reader
 from apollia_core.engine.sampler import Sampler
 from apollia_core.engine.thinking import ThinkingBudget
@@ -30,6 +32,9 @@ class Job:
     thinking: ThinkingBudget | None = None
     forces_tokens: bool = True
     anchors: tuple[int, ...] = ()  # lengths of the prompt that later requests are likely to start with
+    logprobs: Logprobs | None = None
+    # Forced tokens that wait for their log probabilities. They are evaluated as a draft that cannot fail.
+    due: deque[int] = field(default_factory=deque)
     prompt_length: int = field(init=False)
     cached_tokens: int | None = None  # set when first admitted
     forced_tokens: int = 0
@@ -40,6 +45,7 @@ class Job:
     guesses: Guesses = field(default_factory=Guesses)
     _dates: DateRepair | None = field(init=False)
     _written: int = field(init=False)
+    _is_rewriting: bool = False
 
     def __post_init__(self) -> None:
         self._written = self.prompt_length = len(self.tokens)
@@ -56,6 +62,44 @@ class Job:
 
     def sample(self, logits: int) -> None:
         """Add one token drawn from `logits`, and any that it forces."""
+        if self.logprobs:
+            self.logprobs.keep(logits)
+        if self.due:
+            self._append(self.due.popleft())
+            self.forced_tokens += 1
+        else:
+            self._draw(logits)
+        if self.logprobs:
+            self.logprobs.add(self.tokens[-1])
+        if not (self.due or (self._dates and self._dates.is_free)):
+            self.force()
+
+    def force(self) -> None:
+        """Add the tokens that need no sampling."""
+        if self._is_rewriting and self._dates:
+            self._is_rewriting = False
+            self._dates.spend()
+            return
+        budget = self.thinking
+        if budget and self.reply_length >= budget.tokens and not self.stop_reason:
+            closing = budget.closing(self._text(self.prompt_length))
+            self.thinking = budget if closing is None else None
+            self._extend(closing or [])
+        if self.constraint and self.forces_tokens and not (self.stop_reason or self.due):
+            self._extend(self.constraint.forced())
+
+    def rewrite(self) -> None:
+        assert self._dates
+        del self.tokens[-self._dates.held :]
+        if self.logprobs:
+            self.logprobs.take_back(self._dates.held)
+        self.guesses.open.clear()
+        self._extend(self._dates.replacement())
+        self._is_rewriting = True
+        if not self.due:
+            self.force()
+
+    def _draw(self, logits: int) -> None:
         self.sampler.penalise(logits)
         for token in self.vocabulary.suppressed:
             self.sampler.ban(logits, token)
@@ -69,26 +113,11 @@ class Job:
             token = self.sampler.draw(logits, self.constraint.repairs())
         self.sampler.record(token)
         self._append(token)
-        self.force()
-
-    def force(self) -> None:
-        """Add the tokens that need no sampling."""
-        budget = self.thinking
-        if budget and self.reply_length >= budget.tokens and not self.stop_reason:
-            closing = budget.closing(self._text(self.prompt_length))
-            self.thinking = budget if closing is None else None
-            self._extend(closing or [])
-        if self.constraint and self.forces_tokens and not self.stop_reason:
-            self._extend(self.constraint.forced())
-
-    def rewrite(self) -> None:
-        assert self._dates
-        del self.tokens[-self._dates.held :]
-        self.guesses.open.clear()
-        self._extend(self._dates.replacement())
-        self._dates.spend()
 
     def _extend(self, tokens: list[int]) -> None:
+        if self.logprobs:
+            self.due += tokens
+            return
         for token in tokens:
             self.forced_tokens += 1
             self._append(token)
@@ -111,6 +140,8 @@ class Job:
     def flush(self) -> None:
         """Hand the new text to the consumer, in one piece so that it wakes once."""
         end = len(self.tokens) - (self._dates.held if self._dates and not self.stop_reason else 0)
+        if self.logprobs:
+            self.logprobs.release(end - self._written)
         text, self._written = self._text(self._written, end), end
         self.stream.write_nowait(text)
         if self.reader:

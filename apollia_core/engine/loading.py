@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import threading
 from array import array
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from os import PathLike
 
 from apollia_core.engine.cache import open_cache
 from apollia_core.engine.drafting import Drafter
 from apollia_core.engine.engine import Engine
 from apollia_core.engine.job import Job
+from apollia_core.engine.logprobs import Logprobs
 from apollia_core.engine.reading import Reader
 from apollia_core.engine.sampler import Sampler, Workspace
 from apollia_core.engine.sampling import SamplingDefaults
@@ -57,13 +60,13 @@ class LoadedModel:
                 cache_type=sizes.cache_type,
             )
             stack.callback(context.close)
-            self._vocabulary = Vocabulary(model)
+            self.vocabulary = Vocabulary(model)
             self.prompts = PromptBuilder(
-                model, self._vocabulary, self.context_length, settings.get("dialect"), settings.get("profile")
+                model, self.vocabulary, self.context_length, settings.get("dialect"), settings.get("profile")
             )
             compiler = stack.enter_context(closing(Workers("apollia-grammar", COMPILING_THREADS)))
-            self._grammars = Grammars(self._vocabulary, compiler)
-            self._workspace = Workspace(self._vocabulary.size)
+            self._grammars = Grammars(self.vocabulary, compiler)
+            self._workspace = Workspace(self.vocabulary.size)
             self._sampling = SamplingDefaults(model)
             cache = open_cache(context, switches.prefix_sharing, settings.get("prefix_cache_dir"))
             stack.callback(cache.close)
@@ -81,13 +84,27 @@ class LoadedModel:
         job = Job(
             array("i", prompt.tokens),
             min(limit, len(prompt.tokens) + (request.max_tokens or limit)),
-            self._vocabulary,
-            Sampler(self._workspace, self._sampling.applied(request.sampling)),
+            self.vocabulary,
+            Sampler(self._workspace, self._sampling.applied(request.sampling), request.logit_bias),
             constraint,
             TokenStream(capacity=UNREAD_BYTES),
             Reader(request, prompt) if request.stop else None,
             None if prompt.thinking_budget is None else ThinkingBudget(prompt),
             self._switches.forced_tokens,
             self.prompts.anchors(request, prompt) if self._wants_anchors else (),
+            None
+            if request.logprobs is None
+            else Logprobs(self._workspace, self.vocabulary, request.logprobs),
         )
         return job, Reader(request, prompt)
+
+    def scoring(self, request: Request, prompt: Prompt, replies: Sequence[str]) -> list[Job]:
+        """Jobs that write these replies, for their log probabilities."""
+        jobs = []
+        for reply in replies:
+            tokens = self.vocabulary.tokenize(reply, continues=True)
+            self.prompts.check_length(len(prompt.tokens) + len(tokens) - 1)
+            plain = replace(request, pattern=None, logprobs=0, max_tokens=len(tokens))
+            jobs.append(self.prepare(plain, prompt, may_compile=False)[0])
+            jobs[-1].due += tokens
+        return jobs

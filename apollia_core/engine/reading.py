@@ -8,7 +8,15 @@ from collections.abc import Iterable, Iterator
 from apollia_core.prompting.builder import Prompt
 from apollia_core.streaming import TokenStream
 from apollia_core.toolcalls import Event, ToolCallParser
-from apollia_core.types import MalformedCall, ReasoningDelta, ReplyEvent, Request, TextDelta, ToolCall
+from apollia_core.types import (
+    CallDelta,
+    MalformedCall,
+    ReasoningDelta,
+    ReplyEvent,
+    Request,
+    TextDelta,
+    ToolCall,
+)
 
 
 class Reader:
@@ -16,15 +24,25 @@ class Reader:
 
     def __init__(self, request: Request, prompt: Prompt) -> None:
         self.is_stopped = False
-        self._parser = ToolCallParser(prompt.dialect, request.tools, reasoning_open=prompt.reasoning_open)
-        self._answer = TokenStream(request.stop) if request.stop else None
+        self._parser = None
+        if request.raw_prompt is None:
+            self._parser = ToolCallParser(prompt.dialect, request.tools, reasoning_open=prompt.reasoning_open)
+        self._answer = TokenStream(request.stop) if request.stop or not self._parser else None
         self._follows_markup = False
+        self._streams_arguments = request.stream_arguments
+        self._call_id = self._call_name = ""
+
+    @property
+    def stopped_by(self) -> str | None:
+        return self._answer.stopped_by if self._answer else None
 
     def feed(self, text: str | bytes) -> list[ReplyEvent]:
-        return list(self._translate(self._parser.feed(text)))
+        if self._parser:
+            return list(self._translate(self._parser.feed(text)))
+        return [TextDelta(text)] if (text := self._before_stop(text)) else []
 
     def close(self) -> list[ReplyEvent]:
-        events = list(self._translate(self._parser.close()))
+        events = list(self._translate(self._parser.close())) if self._parser else []
         if self._answer:  # What looked like the start of a stop string is text after all.
             self._answer.close()
             events += [TextDelta(text)] if (text := self._answer.read_nowait()) else []
@@ -38,10 +56,7 @@ class Reader:
                 # The line breaks after a block belong to its markup.
                 text = event.text.lstrip("\n") if self._follows_markup else event.text
                 self._follows_markup &= not text
-                if self._answer:
-                    self.is_stopped = not self._answer.write_nowait(text.encode())
-                    text = self._answer.read_nowait()
-                if text:
+                if text := self._before_stop(text) if self._answer else text:
                     yield TextDelta(text)
                 continue
             self._follows_markup = True
@@ -49,5 +64,14 @@ class Reader:
                 yield ReasoningDelta(event.text)
             elif event.kind == "malformed":
                 yield MalformedCall(event.text, event.reason)
+            elif event.kind == "call_start":
+                self._call_id, self._call_name = f"call_{secrets.token_hex(8)}", event.name
             elif event.kind == "call":
-                yield ToolCall(f"call_{secrets.token_hex(8)}", event.name, event.arguments)
+                yield ToolCall(self._call_id, event.name, event.arguments)
+            elif self._streams_arguments:
+                yield CallDelta(self._call_id, self._call_name, event.text)
+
+    def _before_stop(self, text: str | bytes) -> str:
+        assert self._answer
+        self.is_stopped = not self._answer.write_nowait(text.encode() if isinstance(text, str) else text)
+        return self._answer.read_nowait()

@@ -13,9 +13,10 @@ from apollia_core.errors import BackendError
 
 cimport cython
 from libc.float cimport FLT_MAX
-from libc.math cimport INFINITY, isfinite
+from libc.math cimport INFINITY, isfinite, log
 from libc.stdint cimport uint8_t, uint64_t, uintptr_t
 from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy
 
 from apollia_core.libllama.simd cimport APOLLIA_SUM_BLOCK, apollia_kernels, choose_kernels
 
@@ -93,6 +94,7 @@ cdef class Workspace:
     cdef float *weights
     cdef float *candidates
     cdef float *scratch
+    cdef float *kept  # a row as the model gave it
     cdef float *peaks  # the largest logit of each block
     cdef float *sums
     cdef int *tokens  # those that top-k has kept, in the vocabulary's order
@@ -100,15 +102,34 @@ cdef class Workspace:
     def __cinit__(self, int size, *, bint portable=False):
         self.kernels = choose_kernels(portable)
         self.size, self.blocks = size, (size + SEARCH_BLOCK - 1) // SEARCH_BLOCK
-        self.weights = <float *>malloc((4 * size + self.blocks + size // APOLLIA_SUM_BLOCK + 1) * 4)
+        self.weights = <float *>malloc((5 * size + self.blocks + size // APOLLIA_SUM_BLOCK + 1) * 4)
         if self.weights == NULL:
             raise MemoryError
         self.candidates, self.scratch = self.weights + size, self.weights + 2 * size
-        self.tokens, self.peaks = <int *>(self.weights + 3 * size), self.weights + 4 * size
+        self.tokens, self.kept = <int *>(self.weights + 3 * size), self.weights + 4 * size
+        self.peaks = self.weights + 5 * size
         self.sums = self.peaks + self.blocks
 
     def __dealloc__(self):
         free(self.weights)
+
+    def keep(self, uintptr_t logits):
+        """Copy a row for `logprobs`, before anything changes it."""
+        memcpy(self.kept, <float *>logits, self.size * sizeof(float))
+
+    def logprobs(self, int token, int alternatives):
+        """In the kept row: the token's log probability, and the likeliest tokens with theirs."""
+        cdef float top = self.find_peaks(self.kept)
+        if not (isfinite(top) and 0 <= token < self.size):
+            raise BackendError("the model gave no token a finite score")
+        self.count = self.size
+        self.kernels.exponentials(self.kept, self.size, top, 1, self.weights)
+        cdef double total = top + log(self.total(0))
+        self.count = 0
+        if alternatives > 0:
+            self.keep_best(self.kept, min(alternatives, self.size))
+        best = sorted([(total - self.candidates[i], self.tokens[i]) for i in range(self.count)])
+        return self.kept[token] - total, [(other, -cost) for cost, other in best[:alternatives]]
 
     cdef float find_peaks(self, const float *logits) noexcept nogil:
         """Returns the highest."""
@@ -183,10 +204,14 @@ cdef class Sampler:
     cdef float temperature, top_p, min_p, repeat_penalty, presence_penalty, frequency_penalty
     cdef int top_k
     cdef uint64_t state
-    cdef dict counts
+    cdef dict counts, bias
 
-    def __init__(self, Workspace workspace not None, sampling):
+    def __init__(self, Workspace workspace not None, sampling, bias=None):
         self.workspace = workspace
+        self.bias = dict(bias) if bias else None
+        for token in bias or ():
+            if not 0 <= token < workspace.size:
+                raise ValueError(f"logit_bias names token {token}, and the vocabulary has {workspace.size}")
         self.temperature = 0.7 if sampling.temperature is None else sampling.temperature
         self.top_k = sampling.top_k if 0 < (sampling.top_k or 0) < workspace.size else 0
         self.top_p = 1 if sampling.top_p is None else sampling.top_p
@@ -206,6 +231,10 @@ cdef class Sampler:
     def penalise(self, uintptr_t logits):
         cdef float *row = <float *>logits
         cdef int token, count
+        cdef float bias
+        if self.bias is not None:
+            for token, bias in self.bias.items():
+                row[token] += bias
         if self.counts is not None:
             for token, count in self.counts.items():
                 row[token] *= 1 / self.repeat_penalty if row[token] > 0 else self.repeat_penalty

@@ -235,9 +235,14 @@ class Scheduler:
         for share in filter(lambda share: share.samples, shares[first:]):
             job = share.job
             limit = min(left, job.length_limit - len(job.tokens) - 1)
-            likely = job.constraint.likely if job.constraint and job.forces_tokens else None
-            draft = self._drafter.draft(job.tokens, job.guesses, least_chance, limit, likely)
-            share.draft = draft[: job.constraint.open_prefix(draft)] if draft and job.constraint else draft
+            if job.due:
+                share.draft = list(islice(job.due, limit))
+            else:
+                likely = job.constraint.likely if job.constraint and job.forces_tokens else None
+                draft = self._drafter.draft(job.tokens, job.guesses, least_chance, limit, likely)
+                share.draft = (
+                    draft[: job.constraint.open_prefix(draft)] if draft and job.constraint else draft
+                )
             left -= len(share.draft)
         return room - left
 

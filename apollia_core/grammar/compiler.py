@@ -10,6 +10,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from dataclasses import astuple
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
@@ -19,6 +20,7 @@ from numpy.typing import NDArray
 
 from apollia_core.grammar.constraint import Constraint
 from apollia_core.grammar.lark import LIMITS, Rules
+from apollia_core.grammar.patterns import as_rule
 from apollia_core.grammar.replies import Shape, reply_grammar
 from apollia_core.grammar.values import Json, arguments
 from apollia_core.grammar.worker import Workers
@@ -27,7 +29,7 @@ from apollia_core.prompting.builder import Prompt
 from apollia_core.schemas.caching import weight
 from apollia_core.schemas.validation import validator_for
 from apollia_core.toolcalls.dialects import Dialect, Syntax
-from apollia_core.types import JsonSchema, Request
+from apollia_core.types import JsonSchema, Pattern, Request
 
 _REFUSED_MARKER_LENGTH = 6  # A marker that takes several tokens is stopped early.
 _KEPT, _KEPT_CHARACTERS = 64, 2 << 20  # grammars, and the size of their schemas
@@ -100,7 +102,8 @@ class Grammars:
         call_required = request.tool_choice not in ("auto", "none")
         if call_required and not tools:
             raise ValueError(f"tool_choice={request.tool_choice!r} matches none of the tools")
-        if not request.tools and request.schema is None:
+        is_held = request.schema is not None or request.pattern is not None
+        if not request.tools and not is_held:
             return None
         dialect = prompt.dialect
         shape = Shape(
@@ -111,17 +114,21 @@ class Grammars:
             request.parallel_tool_calls and request.tool_choice in ("auto", "required"),
             prompt.reasoning_open,
             prompt.may_reason,
+            is_exact=request.pattern is not None,
         )
+        pattern = request.pattern and astuple(request.pattern)
         try:
-            matcher, *usual = self._matchers((shape, json.dumps([tools, request.schema])), may_compile)
+            matcher, *usual = self._matchers(
+                (shape, json.dumps([tools, request.schema, pattern])), may_compile
+            )
         except RecursionError:
             raise ValueError("a schema is nested too deeply") from None
         constraint = Constraint(matcher, usual, self._vocabulary, self._visible, shape.closing)
-        if request.schema is not None and not call_required:
+        if is_held and not call_required:
             for token in self._vocabulary.tokenize_continuation(prompt.begun) if prompt.begun else ():
                 if not constraint.allows(token):
                     raise ValueError(
-                        "the last message is the assistant's, and does not begin a value of the schema"
+                        "the last message is the assistant's, and does not begin a reply that fits"
                     )
                 constraint.advance(token)
         return constraint
@@ -152,7 +159,8 @@ class Grammars:
             return [matcher.deep_copy() for matcher in self._kept.get(key, ())]
 
     def _compile(self, shape: Shape, schemas: str) -> list[LLMatcher]:
-        tools, answer = json.loads(schemas)
+        tools, schema, pattern = json.loads(schemas)
+        answer = as_rule(Pattern(*pattern)) if pattern else schema
         with self._making_tokenizer:
             tokenizer = self._tokenizer(shape.dialect)
         new_rules = functools.partial(Rules, started=time.thread_time())
@@ -197,7 +205,11 @@ class Grammars:
         return self._tokenizers[markers]
 
 
-def _written(rules: Rules, shape: Shape, tools: Mapping[str, JsonSchema], answer: JsonSchema | None) -> str:
+def _written(
+    rules: Rules, shape: Shape, tools: Mapping[str, JsonSchema], answer: JsonSchema | str | None
+) -> str:
+    """`answer` is a schema, or the body of a rule."""
+
     def report(owner: str) -> None:
         if rules.unenforced and not rules.usual:
             keywords = textwrap.shorten(", ".join(rules.unenforced), 200)
@@ -214,6 +226,8 @@ def _written(rules: Rules, shape: Shape, tools: Mapping[str, JsonSchema], answer
             yield name, rule or ""
 
     by_syntax = {syntax: dict(calls(syntax)) for syntax in shape.syntaxes}
+    if isinstance(answer, str):
+        return reply_grammar(rules, shape, by_syntax, rules.rule(answer))
     value = Json(rules, answer).value(answer) if answer is not None and _is_valid(answer) else None
     if answer is not None and value is None:
         raise ValueError("the schema cannot be used: no value fits it")

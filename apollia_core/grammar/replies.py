@@ -27,6 +27,7 @@ class Shape:
     parallel: bool
     reasoning_open: bool
     may_reason: bool
+    is_exact: bool = False  # The answer has no whitespace of its own before it.
 
     @property
     def closing(self) -> bytes:
@@ -47,11 +48,13 @@ def reply_grammar(
         body, gap = _prose(rules, sections, shape.unsayable), ""
     else:
         options = [section.alone() for section in sections]
-        options += [] if shape.call_required else [f"{text(header)} {rules.gap() if header else ''} {answer}"]
+        spaced = rules.gap() if header and not shape.is_exact else ""
+        options += [] if shape.call_required else [f"{text(header)} {spaced} {answer}"]
         body, gap = rules.either(options), "" if header else rules.gap()
     opener, closer = shape.dialect.reasoning
     thought = rules.until(f"{ANYTHING} {text(closer)}")
     after = f"{thought} {_AFTER_THOUGHT if rules.usual and not header else gap} {body}"
+    gap = "" if shape.is_exact else gap  # What follows a thought, the parser drops.
     if shape.reasoning_open:
         return rules.grammar(after)
     if shape.may_reason:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -81,15 +81,25 @@ class Vocabulary:
     def piece(self, token: int) -> bytes:
         return read_pieces(self._pointer, token, token + 1)[0]
 
-    def tokenize(self, text: str) -> list[int]:
+    def tokenize(self, text: str, *, continues: bool = False) -> list[int]:
         """Tokenise plain text."""
         # libllama matches user-defined tokens even when told not to, so cut through every marker.
         cuts = [match.end() for match in self.marker_starts.finditer(text)]
         first, *others = _cut(text, cuts)
-        tokens = self._tokenize(first)
+        tokens = self.tokenize_continuation(first) if continues else self._tokenize(first)
         for part in others:
             tokens += self.tokenize_continuation(part)
         return tokens
+
+    def checked(self, tokens: Sequence[int]) -> Sequence[int]:
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self.size:
+            raise ValueError(f"token ids run from 0 to {self.size - 1}, got {min(tokens)} to {max(tokens)}")
+        return tokens
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        """Undoes `tokenize`, and so leaves out the space that SentencePiece puts first."""
+        text = b"".join([self.pieces[token] for token in self.checked(tokens)]).decode(errors="replace")
+        return text.removeprefix(" ") if self._line_break else text
 
     def tokenize_continuation(self, text: str) -> list[int]:
         """Tokenise text that holds no marker, without the space that SentencePiece puts first."""

@@ -7,19 +7,30 @@ import inspect
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Iterator,
+    Sequence,
+)
 from concurrent.futures import Future
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 import anyio
 from anyio.from_thread import BlockingPortal
 
 from apollia_core.errors import ApolliaError
+from apollia_core.llm.batches import Batch, Placed
 from apollia_core.llm.proxy import LlmProxy, Messages
 from apollia_core.llm.request import Options
 from apollia_core.llm.stream import LlmStream
-from apollia_core.types import LlmResponse
+from apollia_core.types import LlmResponse, ReplyEvent
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -37,20 +48,16 @@ class BackgroundLoop:
         self._forget_thread()
 
     def call(self, function: Callable[[], Awaitable[T]]) -> T:
+        return _result(self.start(function))
+
+    def start(self, function: Callable[[], Awaitable[T]]) -> Future[T]:
         with self._own_lock():
             if self._stopped:
                 raise ApolliaError("the runtime is closed")
             if self._running is None:
                 self._running = _start_loop()
                 weakref.finalize(self, _abandon, self._running[1], self._process).atexit = False
-            future = self._running[1].start_task_soon(function)
-        try:
-            return future.result()
-        except BaseException:
-            if future.cancelled():
-                raise ApolliaError("the runtime was closed during the call") from None
-            future.cancel()  # Ctrl-C must stop the work too.
-            raise
+            return self._running[1].start_task_soon(function)
 
     def stop(self) -> None:
         with self._own_lock():
@@ -69,6 +76,16 @@ class BackgroundLoop:
         self._lock = threading.Lock()
         self._running = None
         self._process = os.getpid()
+
+
+def _result(future: Future[T]) -> T:
+    try:
+        return future.result()
+    except BaseException:
+        if future.cancelled():
+            raise ApolliaError("the runtime was closed during the call") from None
+        future.cancel()  # Ctrl-C must stop the work too.
+        raise
 
 
 def _abandon(portal: BlockingPortal, process: int) -> None:
@@ -124,7 +141,10 @@ class BlockingStream:
         return self._stream.response
 
     def __iter__(self) -> Iterator[str]:
-        return self._stepped or _read(self._stream, self._loop)
+        return self._stepped or _read(self._stream.__aiter__, self._loop)
+
+    def events(self) -> Iterator[ReplyEvent]:
+        return _read(self._stream.events, self._loop)
 
     def __next__(self) -> str:
         self._stepped = iter(self)
@@ -140,14 +160,25 @@ class BlockingStream:
         self.close()
 
 
-def _read(stream: LlmStream, loop: BackgroundLoop) -> Iterator[str]:
-    pieces = aiter(stream)  # Dropped with this generator, and then finalised by the loop that ran it.
+def _read(start: Callable[[], AsyncIterator[T]], loop: BackgroundLoop) -> Iterator[T]:
+    pieces = start()  # Dropped with this generator, and then finalised by the loop that ran it.
 
-    async def read() -> str | None:
+    async def read() -> T | None:
         return await anext(pieces, None)
 
     while (piece := loop.call(read)) is not None:
         yield piece
+
+
+def _as_completed(batch: Batch, loop: BackgroundLoop) -> Generator[Placed, None, None]:
+    results = SimpleQueue[Placed | None]()
+    future = loop.start(functools.partial(batch.run, results.put))
+    future.add_done_callback(lambda _: results.put(None))
+    try:
+        yield from iter(results.get, None)
+        _result(future)
+    finally:
+        future.cancel()
 
 
 class BlockingLlm:
@@ -157,6 +188,13 @@ class BlockingLlm:
 
     complete = _blocking(LlmProxy.complete)
     complete_many = _blocking(LlmProxy.complete_many)
+    complete_raw = _blocking(LlmProxy.complete_raw)
+    choose = _blocking(LlmProxy.choose)
+    sample = _blocking(LlmProxy.sample)
+    preview = _blocking(LlmProxy.preview)
+    count_tokens = _blocking(LlmProxy.count_tokens)
+    tokenize = _blocking(LlmProxy.tokenize)
+    detokenize = _blocking(LlmProxy.detokenize)
     chat = _blocking(LlmProxy.chat)
     embed = _blocking(LlmProxy.embed)
     embed_many = _blocking(LlmProxy.embed_many)
@@ -175,3 +213,12 @@ class BlockingLlm:
 
     def stream(self, messages: Messages, **options: Unpack[Options]) -> BlockingStream:
         return BlockingStream(self._llm.stream(messages, **options), self._loop)
+
+    def stream_raw(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> BlockingStream:
+        return BlockingStream(self._llm.stream_raw(prompt, **options), self._loop)
+
+    def as_completed(
+        self, message_lists: Iterable[Messages], **options: Any
+    ) -> Generator[Placed, None, None]:
+        """For a `for` loop. Leaving it stops the calls that remain."""
+        return _as_completed(self._llm.as_completed(message_lists, **options), self._loop)

@@ -60,10 +60,11 @@ def _user(blocks: list[Block], tool_names: dict[str, str]) -> list[Message]:
         raise ValueError("content is an empty list")
     result = [_tool_result(b, "tool_use_id", tool_names) for b in blocks if b.get("type") == "tool_result"]
     parts = [_text_or_image(b) for b in blocks if b.get("type") != "tool_result"]
-    if parts:
-        has_image = any(part["type"] == "image" for part in parts)
-        result.append({"role": "user", "content": parts if has_image else _plain_text(parts)})
-    return result
+    return [*result, {"role": "user", "content": _joined_unless_images(parts)}] if parts else result
+
+
+def _joined_unless_images(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    return parts if any(part["type"] == "image" for part in parts) else _plain_text(parts)
 
 
 def _text_or_image(block: Block) -> dict[str, Any]:
@@ -79,7 +80,7 @@ def _text_or_image(block: Block) -> dict[str, Any]:
             return image_from_url(url)
         case {"type": "image" | "image_url"}:
             raise ValueError("an image block needs a base64 or URL source; see image_from_path")
-    raise ValueError(f"a user message cannot hold a block of type {block.get('type')!r}")
+    raise ValueError(f"this message cannot hold a block of type {block.get('type')!r}")
 
 
 def _assistant(message: Mapping[str, Any], tool_names: dict[str, str]) -> Message:
@@ -135,11 +136,14 @@ def _tool_result(result: Block, id_key: str, tool_names: dict[str, str]) -> Mess
     call_id = _string(result, id_key)
     if call_id not in tool_names:
         raise ValueError(f"{id_key} {call_id!r} matches no earlier tool call")
+    content = result.get("content", "")
+    if not isinstance(content, str):
+        content = _joined_unless_images([_text_or_image(block) for block in _blocks(content)])
     return {
         "role": "tool",
         "tool_call_id": call_id,
         "name": tool_names[call_id],
-        "content": _plain_text(result.get("content", "")),
+        "content": _encodable(content) if isinstance(content, str) else content,
         "is_error": bool(result.get("is_error")),
     }
 

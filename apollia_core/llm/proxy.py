@@ -12,20 +12,24 @@ import anyio
 
 from apollia_core.backends.base import Caller
 from apollia_core.backends.pricing import priced
-from apollia_core.errors import ApolliaError, BackendError, BackendNotConfigured, InvalidRequest
+from apollia_core.errors import ApolliaError, BackendNotConfigured, IncompleteOutput
+from apollia_core.llm.batches import MAX_CONCURRENCY, Batch, Result, with_own_seeds
 from apollia_core.llm.budget import BudgetMeter
 from apollia_core.llm.estimates import message_tokens, text_tokens, tool_tokens
-from apollia_core.llm.request import Call, Options, prepare
+from apollia_core.llm.request import Call, Options, prepare, prepare_raw, token_ids
 from apollia_core.llm.router import LOCAL, LlmRouter, next_event
 from apollia_core.llm.stream import LlmStream, Outcome
 from apollia_core.llm.tools import tool_specs
 from apollia_core.types import (
     Finished,
     LlmResponse,
+    LogprobsDelta,
     MalformedCall,
+    PromptPreview,
     ReasoningDelta,
     Request,
     TextDelta,
+    TokenLogprob,
     ToolCall,
     Usage,
 )
@@ -61,6 +65,10 @@ class LlmProxy:
         """The most tokens that one request may hold, where that is known."""
         return self._router.context_length(backend)
 
+    def takes_images(self, backend: str | None = None) -> bool:
+        """Whether the backend can be sent images. A local model tells once it has loaded."""
+        return bool(getattr(self._router.backend(self._router.route(backend)[0]), "takes_images", False))
+
     async def complete(self, messages: Messages, **options: Unpack[Options]) -> LlmResponse:
         """Return the whole reply to `messages`."""
         return await self._collect(self._prepare(messages, options))
@@ -74,32 +82,82 @@ class LlmProxy:
         """Return the reply piece by piece. The work starts with the first read."""
         return LlmStream(partial(self._run, self._prepare(messages, options)))
 
+    async def complete_raw(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> LlmResponse:
+        """Continue a text, or token ids, with no chat template."""
+        return await self._collect(self._routed(prepare_raw(prompt, options)))
+
+    def stream_raw(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> LlmStream:
+        """`complete_raw`, piece by piece."""
+        return LlmStream(partial(self._run, self._routed(prepare_raw(prompt, options))))
+
+    async def choose(
+        self, messages: Messages, choices: Sequence[str], /, **options: Unpack[Options]
+    ) -> LlmResponse:
+        """The likeliest of `choices` as the reply's content, and each one's share in `probabilities`."""
+        if unusable := options.keys() - {"backend", "describe_schema"}:
+            raise TypeError(f"choose samples nothing, and takes no {min(unusable)!r}")
+        call = self._prepare(messages, options | Options(choices=choices, thinking=False))
+        return await self._collect(replace(call, request=replace(call.request, choice_probabilities=True)))
+
+    async def sample(self, messages: Messages, n: int, **options: Unpack[Options]) -> list[LlmResponse]:
+        """`n` replies to one prompt, which a local model evaluates once."""
+        first = self._prepare(messages, options)
+        calls = [self._prepare(first.request.messages, each) for each in with_own_seeds(options, n)]
+        responses = []
+        for result in await self._batch(calls).in_order():
+            if isinstance(result, ApolliaError):
+                raise result
+            responses.append(result)
+        return responses
+
     async def complete_many(
-        self, message_lists: Iterable[Messages], *, max_concurrency: int = 64, **options: Unpack[Options]
-    ) -> list[LlmResponse | ApolliaError]:
+        self,
+        message_lists: Iterable[Messages],
+        *,
+        max_concurrency: int = MAX_CONCURRENCY,
+        progress: bool = False,
+        **options: Unpack[Options],
+    ) -> list[Result]:
         """Complete each list, in order. A call that fails gives its error and stops no other."""
-        if not isinstance(max_concurrency, int) or max_concurrency < 1:
-            raise ValueError(f"max_concurrency must be a positive integer, got {max_concurrency!r}")
+        batch = self.as_completed(
+            message_lists, max_concurrency=max_concurrency, progress=progress, **options
+        )
+        return await batch.in_order()
+
+    def as_completed(
+        self,
+        message_lists: Iterable[Messages],
+        *,
+        max_concurrency: int = MAX_CONCURRENCY,
+        progress: bool = False,
+        **options: Unpack[Options],
+    ) -> Batch:
+        """`complete_many` for `async with`, which gives each position and its result as it finishes."""
         options["tools"] = tool_specs(options.get("tools") or ())
         calls = [self._prepare(messages, options) for messages in message_lists]
-        pending = enumerate(calls)
-        results: dict[int, LlmResponse | ApolliaError] = {}
+        return self._batch(calls, max_concurrency, progress)
 
-        async def work() -> None:
-            for index, call in pending:
-                try:
-                    results[index] = await self._collect(call)
-                except ApolliaError as error:
-                    results[index] = error
-                except Exception as error:
-                    kind = InvalidRequest if isinstance(error, ValueError) else BackendError
-                    results[index] = failure = kind(str(error) if kind is InvalidRequest else repr(error))
-                    failure.__cause__ = error
+    async def preview(self, messages: Messages, **options: Unpack[Options]) -> PromptPreview:
+        """The exact prompt of this call, which is not run."""
+        call = prepare(messages, options)
+        preview: PromptPreview = await self._ask(call.backend, "preview", call.request)
+        return preview
 
-        async with anyio.create_task_group() as workers:
-            for _ in range(min(max_concurrency, len(calls))):
-                workers.start_soon(work)
-        return [results[index] for index in range(len(calls))]
+    async def count_tokens(self, messages: Messages, **options: Unpack[Options]) -> int:
+        """The `usage.prompt_tokens` that this call would have."""
+        call = prepare(messages, options)
+        return int(await self._ask(call.backend, "count_tokens", call.request))
+
+    async def tokenize(
+        self, text: str, *, special: bool = False, add_bos: bool = False, backend: str | None = None
+    ) -> list[int]:
+        """With `special`, a marker such as `<|im_end|>` becomes its own token, and does not stay text."""
+        if not isinstance(text, str):
+            raise ValueError(f"text must be a str, not {type(text).__name__}")
+        return list(await self._ask(backend, "tokenize", text, special, add_bos))
+
+    async def detokenize(self, tokens: Iterable[int], *, backend: str | None = None) -> str:
+        return str(await self._ask(backend, "detokenize", token_ids(tokens)))
 
     async def embed(self, text: str, *, backend: str | None = None, kind: Kind = "document") -> list[float]:
         """Embed one text: with the local embedding model, unless `backend` names another."""
@@ -147,9 +205,17 @@ class LlmProxy:
         return best_first(await self._in_time(self._router.reranker().score(query, texts)), limit)
 
     def _prepare(self, messages: Messages, options: Options) -> Call:
-        call = prepare(messages, options)
+        return self._routed(prepare(messages, options))
+
+    def _routed(self, call: Call) -> Call:
         self._require_prices(self._router.route(call.backend))
         return call
+
+    def _batch(self, calls: list[Call], width: int = MAX_CONCURRENCY, progress: bool = False) -> Batch:
+        return Batch([partial(self._collect, call) for call in calls], width, progress)
+
+    async def _ask(self, backend: str | None, method: str, *arguments: object) -> Any:
+        return await self._in_time(self._router.ask(backend, method, self._caller, *arguments))
 
     def _require_prices(self, names: Sequence[str], kind: str = "price") -> None:
         if not self._budget or self._budget.limits.max_cost_usd is None:
@@ -185,15 +251,17 @@ class LlmProxy:
         reasoning: list[str] = []
         tool_calls: list[ToolCall] = []
         malformed_calls: list[MalformedCall] = []
+        logprobs: list[TokenLogprob] = []
 
         started = time.perf_counter()
         start = self._router.start(call.request, self._router.route(call.backend), self._caller)
         backend, event, events = await self._in_time(start)
+        first_token = time.perf_counter()
         try:
             while not isinstance(event, Finished):
                 if budget:
                     budget.check()
-                    if metered:
+                    if metered and not isinstance(event, LogprobsDelta):
                         budget.charge(_ONE_TOKEN)
                         advanced += 1
                 if isinstance(event, TextDelta):
@@ -204,8 +272,10 @@ class LlmProxy:
                     reasoning.append(event.text)
                 elif isinstance(event, ToolCall):
                     tool_calls.append(event)
-                else:
+                elif isinstance(event, MalformedCall):
                     malformed_calls.append(event)
+                elif isinstance(event, LogprobsDelta):
+                    logprobs += event.tokens
                 if not text_only:
                     yield event
                 following = next_event(events, self._caller)
@@ -233,7 +303,14 @@ class LlmProxy:
             tool_calls=tool_calls,
             malformed_calls=malformed_calls,
             provider_state=event.provider_state,
+            first_token_ms=round((first_token - started) * 1000),
+            stop_sequence=event.stop_sequence,
+            logprobs=None if call.request.logprobs is None else logprobs,
+            probabilities=event.probabilities,
         )
+        if (pattern := call.request.pattern) and event.stop_reason not in ("end_turn", "tool_use"):
+            message = f"the reply ended ({event.stop_reason}) before it had matched its {pattern.kind}"
+            raise IncompleteOutput(message, response)
         if call.schema and not tool_calls and not (malformed_calls and event.stop_reason != "max_tokens"):
             response.parsed = call.schema.parse(response)
         if not text_only:
@@ -242,6 +319,7 @@ class LlmProxy:
     def _estimate(self, request: Request, name: str, written: int) -> Usage:
         """What a reply that was abandoned or broke off has used. Its provider bills it, but never says."""
         prompt = sum(map(message_tokens, request.messages)) + tool_tokens(request.tools)
+        prompt += text_tokens(raw) if isinstance(raw := request.raw_prompt or "", str) else len(raw)
         return self._priced(Usage(prompt, written), name)
 
     async def _in_time(self, work: Awaitable[T]) -> T:

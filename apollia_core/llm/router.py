@@ -6,11 +6,11 @@ import logging
 import random
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 
-from apollia_core.backends.base import CALLER, Backend, Caller
+from apollia_core.backends.base import CALLER, FEATURES, Backend, Caller
 from apollia_core.errors import ApolliaError, BackendError, BackendNotConfigured, ContextOverflow
 from apollia_core.types import ReplyEvent, Request
 
@@ -92,6 +92,7 @@ class LlmRouter:
         """Get a first event out of one of `names`. Past that point nothing is tried twice."""
         for name in names:
             backend = self.backend(name)
+            _check_features(name, backend, request)
             try:
                 return name, *await self._retrying(name, partial(_first_event, backend, request, caller))
             except (BackendError, ContextOverflow) as error:
@@ -109,6 +110,13 @@ class LlmRouter:
         backend = self.backend(name)
         return await self._retrying(name, lambda: _on_behalf(caller, backend.embed(texts)))
 
+    async def ask(self, name: str | None, method: str, caller: Caller, *arguments: object) -> Any:
+        """Call one of the methods that a backend need not have."""
+        name = self.route(name)[0]
+        if (function := getattr(self.backends[name], method, None)) is None:
+            raise BackendNotConfigured(f"the backend {name!r} has no {method}")
+        return await self._retrying(name, lambda: _on_behalf(caller, function(*arguments)))
+
     async def _retrying(self, name: str, attempt: Callable[[], Awaitable[T]]) -> T:
         for retries in range(getattr(self.backends[name], "max_retries", DEFAULT_RETRIES)):
             try:
@@ -121,6 +129,15 @@ class LlmRouter:
             await anyio.sleep(delay)
             self.ensure_open()
         return await attempt()
+
+
+def _check_features(name: str, backend: Backend, request: Request) -> None:
+    """A backend that knows nothing of a field would drop it in silence."""
+    for feature in FEATURES:
+        value = getattr(request, feature)
+        if value is not None and value is not False and feature not in getattr(backend, "features", ()):
+            setting = value.kind if feature == "pattern" else feature
+            raise ValueError(f"{setting} cannot be sent: the backend {name!r} does not support it")
 
 
 def _delay(retries: int, retry_after: float | None) -> float:

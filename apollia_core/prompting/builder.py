@@ -13,18 +13,19 @@ from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.prompting.chat_format import ChatFormat
 from apollia_core.prompting.profiles import Profile, find_profile
 from apollia_core.prompting.recognition import recognise
-from apollia_core.prompting.schema_prompt import with_schema_prompt
+from apollia_core.prompting.schema_prompt import reply_instruction, with_instruction
 from apollia_core.prompting.template import ChatTemplate, ChatTemplateError, weight
 from apollia_core.prompting.tokenising import Tokeniser
 from apollia_core.prompting.turns import Turn
-from apollia_core.toolcalls.dialects import Dialect, Syntax
-from apollia_core.types import Request, ToolSpec
+from apollia_core.toolcalls.dialects import FALLBACK, Dialect, Syntax
+from apollia_core.types import PromptPreview, Request, ToolSpec
 
 logger = logging.getLogger("apollia_core.prompt")
 
 # Text averages about 4 characters a token, so a prompt past this bound is not worth tokenising.
 _MAX_CHARACTERS_PER_TOKEN = 16
 _ALWAYS_COUNTED = 200_000
+_MOST_COUNTED = 10_000_000  # characters, in a text that is only counted
 _EFFORT_BUDGETS = {"low": 512, "medium": 2048}  # tokens, for a template that knows no levels
 _CHATML = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
@@ -86,19 +87,54 @@ class PromptBuilder:
             logger.info("%s has no known way to call tools; using a tool prompt", model.path)
 
     def build(self, request: Request) -> Prompt:
-        tools = [[tool.name, tool.description, tool.input_schema] for tool in request.tools]
-        messages = [{k: v for k, v in m.items() if k != "provider_state"} for m in request.messages]
-        schema = request.schema if request.describe_schema else None
-        characters = weight([messages, tools, schema], 1 << 40)
+        if request.raw_prompt is not None:
+            return self._raw(request.raw_prompt)
+        _, prompt = self._render(request)
+        self.check_length(len(prompt.tokens))
+        return prompt
+
+    def preview(self, request: Request) -> PromptPreview:
+        """Even of a prompt that is too long to run."""
+        text, prompt = self._render(request, is_run=False)
+        return PromptPreview(self._tokeniser.unguarded(text), prompt.tokens)
+
+    def tokenize(self, text: str, special: bool, add_bos: bool) -> list[int]:
+        _check_countable(len(text))
+        return self._tokeniser.tokenize(self._tokeniser.guarded(text, keep_markers=special), bos=add_bos)
+
+    def check_length(self, tokens: int) -> None:
+        if tokens >= self._context_length:
+            raise self._overflow(tokens)
+
+    def _check_characters(self, characters: int) -> None:
         if characters > _ALWAYS_COUNTED + _MAX_CHARACTERS_PER_TOKEN * self._context_length:
             raise self._overflow(characters // 4, "about ")
 
+    def _raw(self, prompt: str | tuple[int, ...]) -> Prompt:
+        if isinstance(prompt, str):
+            self._check_characters(len(prompt))
+            tokens = self.tokenize(prompt, special=True, add_bos=True)
+        else:
+            tokens = list(self._vocabulary.checked(prompt))
+        self.check_length(len(tokens))
+        if not tokens:
+            raise ValueError("the prompt has no tokens")
+        return Prompt(tokens, replace(FALLBACK, syntaxes=()))
+
+    def _render(self, request: Request, *, is_run: bool = True) -> tuple[str, Prompt]:
+        tools = [[tool.name, tool.description, tool.input_schema] for tool in request.tools]
+        messages = [{k: v for k, v in m.items() if k != "provider_state"} for m in request.messages]
+        schema = request.schema if request.describe_schema else None
+        choices = request.pattern.choices if request.pattern and request.describe_schema else ()
+        characters = weight([messages, tools, schema, choices], 1 << 40)
+        (self._check_characters if is_run else _check_countable)(characters)
+
         chat = self._tool_chat if tools else self._chat
-        messages, tools, schema = self._tokeniser.guarded([messages, tools, schema])
+        messages, tools, schema, choices = self._tokeniser.guarded([messages, tools, schema, choices])
         turns = list(map(Turn.of, messages))
         begun = turns.pop() if turns and turns[-1].role == "assistant" and not turns[-1].calls else None
-        if schema is not None:
-            turns = with_schema_prompt(turns, schema, chat.profile)
+        if instruction := reply_instruction(schema, choices, chat.profile):
+            turns = with_instruction(turns, instruction)
         thinking = False if begun and begun.text and not begun.reasoning else request.thinking
         variables = dict.fromkeys(("enable_thinking", "thinking"), thinking) | {
             "reasoning_effort": request.reasoning_effort
@@ -111,7 +147,9 @@ class PromptBuilder:
         knows_reasoning = opener in chat.template.source or closer in chat.template.source
         may_reason = bool(dialect.answer_header) or (knows_reasoning and not text.rstrip().endswith(closer))
         end_of_thought = closer if dialect.answer_header else f"\n{closer}\n\n"
-        if begun and begun.text:
+        if request.choice_probabilities:  # Its answer starts at once.
+            begun = begun or Turn("assistant")
+        if begun and (begun.text or request.choice_probabilities):
             if reasoning_open or (may_reason and begun.reasoning):
                 text += ("" if reasoning_open else opener) + begun.reasoning + end_of_thought
             text += dialect.answer_header + begun.text
@@ -123,8 +161,6 @@ class PromptBuilder:
             tokens = self._tokeniser.tokenize(text[:-1]) + self._vocabulary.tokenize_continuation(text[-1])
         else:
             tokens = self._tokeniser.tokenize(text)
-        if len(tokens) >= self._context_length:
-            raise self._overflow(len(tokens))
         if not tokens:
             raise ValueError("the model's chat template gives an empty prompt for these messages")
 
@@ -133,19 +169,21 @@ class PromptBuilder:
             budget = _EFFORT_BUDGETS.get(request.reasoning_effort or "")
         is_budgeted = budget is not None and (may_reason or reasoning_open)
         may_call = bool(tools) and request.tool_choice != "none"
-        return Prompt(
+        return text, Prompt(
             tokens,
             dialect if may_call else replace(dialect, syntaxes=()),
             reasoning_open=reasoning_open,
             may_reason=may_reason,
             forbidden=dialect.syntaxes if tools and not may_call else (),
-            begun=request.messages[-1]["content"] if begun else "",
+            begun=request.messages[-1]["content"] if begun and begun.text else "",
             thinking_budget=budget if is_budgeted else None,
             end_of_thought=self._tokeniser.tokenize(end_of_thought, continues=True) if is_budgeted else [],
         )
 
     def anchors(self, request: Request, prompt: Prompt) -> tuple[int, ...]:
         """The end of the system prompt and tools, wherever the template puts them, and of a user's turn."""
+        if request.raw_prompt is not None:
+            return ()
         system = takewhile(lambda message: message["role"] == "system", request.messages)
         other = self.build(replace(request, messages=[*system, {"role": "user", "content": "~"}]))
         pairs = zip(other.tokens, prompt.tokens, strict=False)
@@ -159,3 +197,8 @@ class PromptBuilder:
             count,
             self._context_length,
         )
+
+
+def _check_countable(characters: int) -> None:
+    if characters > _MOST_COUNTED:
+        raise ValueError(f"the text has {characters:,} characters, and at most {_MOST_COUNTED:,} are counted")

@@ -121,7 +121,7 @@ def _results_as_text(turns: Sequence[Turn], profile: Profile) -> list[Turn]:
         has_reasoned = run[-1].role != "user" and (has_reasoned or any(turn.reasoning for turn in run))
         if is_input and any(turn.role == "tool" for turn in run):
             # A model that reasons keeps track of its task, and takes a reminder for a new request.
-            advice = "" if has_reasoned else profile.after_results
+            advice = profile.after_reasoned_results if has_reasoned else profile.after_results
             advice = profile.after_error if any(turn.is_error for turn in run) else advice
             advice = Template(advice).safe_substitute(
                 request=request if len(request) <= _LONGEST_REPEATED else "see above."

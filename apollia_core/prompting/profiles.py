@@ -23,12 +23,14 @@ class Profile:
     result: str = "$name returned:\n$text"
     error: str = "$name failed:\n$text"
     after_results: str = ""
+    after_reasoned_results: str = ""  # in its place, once the model has reasoned about the request
     after_error: str = ""
     answer_lead: str = ""  # the first words of a reply to successful results
     schema_prompt: str = (
         "Answer with JSON that fits this schema:\n$schema\nWrite it in this form, and nothing else:\n$form"
     )
     value_prompt: str = "Give only the answer, as $form."  # in its place, for a number, a choice or the like
+    choices_prompt: str = "Answer with one of these lines, exactly as it is written:\n$choices"
     template_edits: tuple[tuple[str, str], ...] = ()  # for `re.sub`, on the template's source
 
 
@@ -48,6 +50,9 @@ _SMOLLM3 = Profile(
     error=_TAGGED,
     # It takes each result for a new conversation: it stops after one call, and gives up after an error.
     after_results="Now continue with my request: $request",
+    # When it reasons, it reads its tool prompt as an order to put the call in its answer again.
+    after_reasoned_results="That call is done, so do not write it again. "
+    "If you now have what I asked for, answer in plain text. If not, make the next call.",
     after_error="Call the tool that finds the right value.",
     template_edits=(
         (  # Shown its earlier steps with no reasoning, it stops reasoning.

@@ -18,9 +18,14 @@ from apollia_core.types import JsonSchema
 _OUTLINED = {"type", "enum", "const", "format", "title", "description"}
 
 
-def with_schema_prompt(turns: Sequence[Turn], schema: JsonSchema, profile: Profile) -> list[Turn]:
+def reply_instruction(schema: JsonSchema | None, choices: Sequence[str], profile: Profile) -> str:
+    if choices:
+        return Template(profile.choices_prompt).safe_substitute(choices="\n".join(choices))
+    return "" if schema is None else described(schema, profile)
+
+
+def with_instruction(turns: Sequence[Turn], text: str) -> list[Turn]:
     """It ends the system message, so that requests with one schema share its tokens in the cache."""
-    text = described(schema, profile)
     if turns and turns[0].role == "system":
         return [replace(turns[0], text=f"{turns[0].text}\n\n{text}".lstrip("\n")), *turns[1:]]
     return [Turn("system", text), *turns]

@@ -39,7 +39,7 @@ class Tokeniser:
         self._cache: OrderedDict[str, array[int]] = OrderedDict()
         self._cached_characters = 0
 
-    def guarded(self, value: Any) -> Any:
+    def guarded(self, value: Any, *, keep_markers: bool = False) -> Any:
         if isinstance(value, dict):
             return {self.guarded(key): self.guarded(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -47,6 +47,8 @@ class Tokeniser:
         if not isinstance(value, str) or not self._may_need_guard.search(value):
             return value
         text = value.replace(_GUARD, 2 * _GUARD)
+        if keep_markers:
+            return text
         text = self._vocabulary.marker_starts.sub(rf"\g<0>{_GUARD}", text)
         # Half a marker at the end could be completed by whatever the template puts next.
         end = len(text.rstrip())
@@ -58,7 +60,11 @@ class Tokeniser:
                 end += 1
         return text
 
-    def tokenize(self, text: str, *, continues: bool = False) -> list[int]:
+    @staticmethod
+    def unguarded(text: str) -> str:
+        return _GUARDS.sub(r"\1", text)
+
+    def tokenize(self, text: str, *, continues: bool = False, bos: bool = True) -> list[int]:
         vocabulary = self._vocabulary
         parts = vocabulary.marker_pattern.split(text)
         markers = [vocabulary.markers[part] for part in parts[1::2]]
@@ -72,7 +78,7 @@ class Tokeniser:
                 tokens += vocabulary.tokenize_continuation(segment) if continues else self._segment(segment)
             if after:
                 tokens.append(after.token)
-        if not continues and vocabulary.adds_bos and tokens[:1] != [vocabulary.bos]:
+        if bos and not continues and vocabulary.adds_bos and tokens[:1] != [vocabulary.bos]:
             tokens.insert(0, vocabulary.bos)
         return tokens
 
@@ -82,7 +88,7 @@ class Tokeniser:
             if (tokens := self._cache.get(text)) is not None:
                 self._cache.move_to_end(text)
                 return tokens
-        tokens = array("i", self._vocabulary.tokenize(_GUARDS.sub(r"\1", text)))
+        tokens = array("i", self._vocabulary.tokenize(self.unguarded(text)))
         with self._lock:
             self._cached_characters += 0 if text in self._cache else len(text)
             self._cache[text] = tokens

@@ -12,10 +12,16 @@ MAX_REFERENCE_DEPTH = 1000
 MAX_SCHEMA_VALUES = 200_000
 MAX_CHECKS = 1_000_000  # of one value against its schema
 MAX_BACKTRACKS = 100_000  # in one match of a pattern
+MAX_LEAST_MATCH = 100_000  # characters in the shortest text that a pattern matches
 MAX_PATTERN_SECONDS = 0.25  # of CPU time, to compile the patterns of one schema
 MAX_GRAMMAR_SECONDS = 10  # of CPU time, to write a request's grammars
 MAX_FORCED_CHARACTERS = 10_000  # in one string
 MAX_STOP_STRINGS = MAX_STOP_LENGTH = 1000
+MAX_CHOICES = 10_000
+MAX_PATTERN_CHARACTERS = 1_000_000  # of a reply's regex, grammar or choices
+MAX_TOP_LOGPROBS = 100
+MAX_BIASED_TOKENS = 10_000
+MAX_REPLIES = 128  # to one prompt
 MAX_ARGUMENT_DEPTH = 256  # The tool-call parser's, so that any call that it reads can be sent back.
 
 _CONTAINERS = (dict, list, tuple)

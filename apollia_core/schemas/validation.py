@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from apollia_core.schemas.caching import cached_by_size
 from apollia_core.schemas.formats import FORMATS
-from apollia_core.schemas.limits import MAX_BACKTRACKS, MAX_PATTERN_SECONDS
+from apollia_core.schemas.limits import MAX_BACKTRACKS, MAX_LEAST_MATCH, MAX_PATTERN_SECONDS
+from apollia_core.schemas.patterns import least_length
 from apollia_core.schemas.reading import subschemas
 from apollia_core.schemas.work import Work
 from apollia_core.types import JsonSchema, ToolCall, ToolSpec
@@ -40,6 +41,9 @@ def _compiled(schema_text: str) -> tuple[Draft202012Validator, Work | None]:
         work.of(None, nodes)
     patterns = {pattern for node in nodes if isinstance(pattern := node.get("pattern"), str)}
     patterns.update(*(listed for node in nodes if isinstance(listed := node.get("patternProperties"), dict)))
+    # The compiler would find that out too, after filling tens of megabytes that glibc then keeps.
+    if any(least_length(pattern) > MAX_LEAST_MATCH for pattern in patterns):
+        raise ValueError(f"a pattern matches only texts of more than {MAX_LEAST_MATCH:,} characters")
     if len(patterns) > 1:  # One at a time first, since other threads can run in between.
         deadline = time.thread_time() + MAX_PATTERN_SECONDS
         for pattern in patterns:

@@ -40,8 +40,11 @@ class Access:
                 raise ApiError(403, "a server with no API key answers only its own machine")
         elif needs_key:
             scheme, _, key = request.headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(_digest(key.strip()), self._key):
-                message = "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'"
+            offered = (key if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
+            if not any(hmac.compare_digest(_digest(each.strip()), self._key) for each in offered):
+                message = (
+                    "the API key is missing or wrong: send it as 'Authorization: Bearer KEY' or x-api-key"
+                )
                 raise ApiError(401, message, code="invalid_api_key")
 
     def _is_ours(self, host: str) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -16,11 +17,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from apollia_core.runtime import Runtime
 from apollia_core.serve.access import Access
+from apollia_core.serve.access_log import AccessLog
 from apollia_core.serve.bodies import Json
 from apollia_core.serve.metrics import Metrics
-from apollia_core.serve.parts import ApiError, document, failure, unknown_model
+from apollia_core.serve.parts import ApiError, document, failure
 from apollia_core.serve.relay import Relay
-from apollia_core.serve.service import Endpoint, RuntimeService, Service
+from apollia_core.serve.service import PATHS, Endpoint, RuntimeService, Service
 from apollia_core.serve.settings import Settings
 
 
@@ -36,7 +38,12 @@ def app_for(service: Service, settings: Settings) -> Starlette:
     started = int(time.time())
 
     def card(name: str) -> Json:
-        return {"id": name, "object": "model", "created": started, "owned_by": "apollia"}
+        anthropic = {
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(started, UTC),
+        }
+        return {"id": name, "object": "model", "created": started, "owned_by": "apollia", **anthropic}
 
     async def models(request: Request) -> Response:
         cards = [card(settings.chat_model), card(settings.embedding_model)]
@@ -44,11 +51,9 @@ def app_for(service: Service, settings: Settings) -> Starlette:
 
     async def model(request: Request) -> Response:
         name = request.path_params["name"]
-        if settings.names_chat_model(name):
-            return document(card(settings.chat_model)).response()
-        if settings.names_embedding_model(name):
-            return document(card(settings.embedding_model)).response()
-        return failure(unknown_model(name, settings.chat_model)).response()
+        return document(
+            card(settings.answering_as(name) if settings.names_chat_model(name) else name)
+        ).response()
 
     async def health(request: Request) -> Response:
         return document({"status": "ok"}).response()
@@ -66,10 +71,9 @@ def app_for(service: Service, settings: Settings) -> Starlette:
             expose_headers=["retry-after"],
         )
         middleware.insert(0, cors)
+    middleware.insert(0, Middleware(AccessLog))
     routes = [
-        Route("/v1/chat/completions", _Relayed(relay, "chat"), methods=["POST"]),
-        Route("/v1/embeddings", _Relayed(relay, "embeddings"), methods=["POST"]),
-        Route("/v1/rerank", _Relayed(relay, "rerank"), methods=["POST"]),
+        *(Route(path, _Relayed(relay, endpoint), methods=["POST"]) for endpoint, path in PATHS.items()),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),

@@ -6,9 +6,10 @@ import base64
 from typing import Any, Literal
 
 from apollia_core.runtime import Runtime
-from apollia_core.serve.bodies import Fields, parameters
-from apollia_core.serve.parts import ApiError, Part, document, unknown_model, unsupported
+from apollia_core.serve.bodies import Fields
+from apollia_core.serve.parts import ApiError, Part, document, unsupported
 from apollia_core.serve.settings import Settings
+from apollia_core.types import Usage
 
 MAX_INPUTS = 2048  # OpenAI's limit, so clients already keep to it.
 
@@ -18,7 +19,6 @@ class EmbeddingRequest(Fields):
     input: Any
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
-    user: str | None = None
     # Not OpenAI's. The values are those of Voyage, NVIDIA and Cohere.
     input_type: Literal["query", "search_query", "document", "passage", "search_document"] = "document"
 
@@ -37,9 +37,7 @@ class EmbeddingRequest(Fields):
 
 
 async def answer(runtime: Runtime, settings: Settings, body: bytes) -> Part:
-    request = EmbeddingRequest.model_validate(parameters(body))
-    if not settings.names_embedding_model(request.model):
-        raise unknown_model(request.model, settings.embedding_model)
+    request = EmbeddingRequest.read(body)
     texts, embedder = request.texts(), runtime.embedder()
     if request.dimensions is not None and request.dimensions != (own := (await embedder.embed([])).shape[1]):
         raise unsupported("dimensions", f"this model's vectors have {own}, and cannot be shortened")
@@ -55,5 +53,6 @@ async def answer(runtime: Runtime, settings: Settings, body: bytes) -> Part:
             "data": [{"object": "embedding", "index": i, "embedding": row} for i, row in enumerate(rows)],
             "model": settings.embedding_model,
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-        }
+        },
+        Usage(tokens),
     )

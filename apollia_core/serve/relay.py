@@ -15,8 +15,9 @@ from anyio.abc import TaskGroup
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope, Send
 
+from apollia_core.serve.access_log import STATUS, WORK
 from apollia_core.serve.metrics import Metrics
-from apollia_core.serve.parts import EVENT_STREAM, ApiError, Part, events, failure
+from apollia_core.serve.parts import EVENT_STREAM, ApiError, Part, failure
 from apollia_core.serve.service import Endpoint, Service
 from apollia_core.serve.settings import Settings
 
@@ -37,12 +38,13 @@ class Relay:
         metrics.in_flight.set_function(lambda: self._in_flight)
 
     async def __call__(self, endpoint: Endpoint, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = _Reply(scope, receive, send, self._settings.client_timeout_secs)
+        reply = _Reply(scope, receive, send, self._settings)
         async with anyio.create_task_group() as tasks:
             try:
                 with suppress(ClientDisconnect):
                     await self._serve(endpoint, Request(scope, receive), reply, tasks)
             finally:
+                scope[STATUS] = reply.status
                 self._metrics.requests.labels(endpoint, reply.status).inc()
                 if reply.status == 200:
                     self._metrics.first_part.labels(endpoint).observe(reply.began - reply.arrived)
@@ -58,7 +60,10 @@ class Relay:
                 tasks.start_soon(_cancel_on_disconnect, request.receive, tasks.cancel_scope)
                 async with aclosing(self._service.answer(endpoint, body)) as parts:
                     async for part in parts:
-                        await reply.write(part)
+                        if part.body:
+                            await reply.write(part)
+                        else:
+                            tasks.start_soon(reply.keep_alive, tasks.cancel_scope)
                 await reply.end()
         except ApiError as error:
             await reply.write(failure(error))
@@ -98,41 +103,67 @@ async def _cancel_on_disconnect(receive: Receive, work: anyio.CancelScope) -> No
 
 
 class _Reply:
-    """The head waits for the first part, so that whatever fails until then has an HTTP status."""
+    """The head waits for the first part or comment, so that whatever fails until then has an HTTP status."""
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, timeout_secs: float) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings) -> None:
         self.status = _CLIENT_LEFT  # until the reply has been sent, or has failed
         self.arrived = self.began = time.perf_counter()
         self._scope = scope
         self._receive = receive
         self._send = send
-        self._timeout_secs = timeout_secs
-        self._is_streaming = False
+        self._settings = settings
+        self._has_begun = self._is_streaming = self._has_ended = False
+        self._written_at = self.arrived
+        self._writing = anyio.Lock(fast_acquire=True)
 
     async def write(self, part: Part) -> None:
-        if not self._is_streaming:
-            self.began = time.perf_counter()
-            if part.media_type != EVENT_STREAM:
+        if not self._has_begun:
+            self._has_begun, self.began = True, time.perf_counter()
+        if part.usage:
+            self._scope[WORK] = part.usage, self.began - self.arrived
+        async with self._writing:
+            if not self._is_streaming and part.media_type != EVENT_STREAM:
+                self._has_ended = True
                 await part.response()(self._scope, self._receive, self._send_in_time)
                 self.status = part.status
                 return
+            if part.status != 200:
+                self.status = part.status
+            await self._stream(part.event or part.body)
+
+    async def keep_alive(self, work: anyio.CancelScope) -> None:
+        """Clients and proxies give up on a stream that is silent while a long prompt is read."""
+        silence = self._settings.keep_alive_secs
+        with suppress(ClientDisconnect):
+            while True:
+                await anyio.sleep(self._written_at + silence - time.perf_counter())
+                async with self._writing:
+                    if self._has_ended:
+                        return
+                    if time.perf_counter() >= self._written_at + silence:
+                        await self._stream(b": keep-alive\n\n")
+        work.cancel()
+
+    async def end(self) -> None:
+        async with self._writing:
+            self._has_ended = True
+            if self._is_streaming:
+                if self.status == _CLIENT_LEFT:
+                    self.status = 200
+                await self._send_in_time({"type": "http.response.body"})
+
+    async def _stream(self, body: bytes) -> None:
+        if not self._is_streaming:
             await self._send_in_time(
                 {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
             )
             self._is_streaming = True
-        if part.status != 200:  # OpenAI's clients raise on an event that holds an error.
-            self.status, part = part.status, events(part.body)
-        await self._send_in_time({"type": "http.response.body", "body": part.body, "more_body": True})
-
-    async def end(self) -> None:
-        if self._is_streaming:
-            if self.status == _CLIENT_LEFT:
-                self.status = 200
-            await self._send_in_time({"type": "http.response.body"})
+        await self._send_in_time({"type": "http.response.body", "body": body, "more_body": True})
+        self._written_at = time.perf_counter()
 
     async def _send_in_time(self, message: Message) -> None:
         try:
-            with anyio.fail_after(self._timeout_secs):
+            with anyio.fail_after(self._settings.client_timeout_secs):
                 await self._send(message)
         except OSError:  # A timeout, or how newer ASGI servers tell of a closed connection.
             raise ClientDisconnect from None

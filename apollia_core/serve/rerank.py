@@ -8,10 +8,11 @@ from pydantic import Field
 
 from apollia_core.embedding.reranker import best_first
 from apollia_core.runtime import Runtime
-from apollia_core.serve.bodies import Fields, parameters
+from apollia_core.serve.bodies import Fields
 from apollia_core.serve.embeddings import MAX_INPUTS
-from apollia_core.serve.parts import ApiError, Part, document, unknown_model
+from apollia_core.serve.parts import ApiError, Part, document
 from apollia_core.serve.settings import Settings
+from apollia_core.types import Usage
 
 
 class RerankRequest(Fields):
@@ -34,9 +35,7 @@ class RerankRequest(Fields):
 
 
 async def answer(runtime: Runtime, settings: Settings, body: bytes) -> Part:
-    request = RerankRequest.model_validate(parameters(body))
-    if not settings.names_rerank_model(request.model):
-        raise unknown_model(request.model, settings.rerank_model)
+    request = RerankRequest.read(body)
     texts = request.texts()
     scores, tokens = await runtime.reranker().score_counted(request.query, texts)
     results = [
@@ -45,4 +44,6 @@ async def answer(runtime: Runtime, settings: Settings, body: bytes) -> Part:
         for row, score in best_first(scores, request.top_n)
     ]
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return document({"object": "list", "model": settings.rerank_model, "results": results, "usage": usage})
+    return document(
+        {"object": "list", "model": settings.rerank_model, "results": results, "usage": usage}, Usage(tokens)
+    )

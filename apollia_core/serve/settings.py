@@ -16,6 +16,7 @@ Reference = str | os.PathLike[str]
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
     model_names: Sequence[str] = ()  # What clients may call the chat model. The first is listed.
+    real_name: str | None = None  # what a reply names, if it was asked for by none of those
     embedding_names: Sequence[str] = ()
     rerank_names: Sequence[str] = ()
     api_key: str | None = field(default=None, repr=False)
@@ -24,12 +25,13 @@ class Settings:
     max_requests: int = 256  # being read, queued or running
     max_body_bytes: int = 8 * 2**20
     client_timeout_secs: float = 60  # to send headers, to send a body, and to take each piece of a reply
+    keep_alive_secs: float = 10  # of silence in a stream, before a comment is sent
 
     def __post_init__(self) -> None:
         for name in ("model_names", "embedding_names", "rerank_names", "allowed_hosts", "allowed_origins"):
             if isinstance(getattr(self, name), str):
                 raise ValueError(f"{name} must be a list, not one str")
-        for name in ("max_requests", "max_body_bytes", "client_timeout_secs"):
+        for name in ("max_requests", "max_body_bytes", "client_timeout_secs", "keep_alive_secs"):
             if not getattr(self, name) > 0:
                 raise ValueError(f"{name} must be positive, got {getattr(self, name)!r}")
         if self.api_key is not None and not re.fullmatch("[!-~]+", self.api_key):
@@ -51,6 +53,7 @@ class Settings:
         return replace(
             self,
             model_names=(*self.model_names, *(_names(model) if model else ())),
+            real_name=_names(model)[0] if model else self.real_name,
             embedding_names=(*self.embedding_names, *_names(embedding_model or DEFAULT_EMBEDDING_MODEL)),
             rerank_names=(*self.rerank_names, *_names(rerank_model or DEFAULT_RERANK_MODEL)),
         )
@@ -72,14 +75,12 @@ class Settings:
         return self.rerank_names[0] if self.rerank_names else "rerank"
 
     def names_chat_model(self, name: str | None) -> bool:
-        return name in (None, "", *self.model_names)
+        """Any name does, as in llama-server, bar those of the other two models."""
+        others = (self.embedding_model, self.rerank_model, *self.embedding_names, *self.rerank_names)
+        return name in self.model_names or name not in others
 
-    def names_embedding_model(self, name: str | None) -> bool:
-        # Many clients have one setting for both models.
-        return name in (self.embedding_model, *self.embedding_names) or self.names_chat_model(name)
-
-    def names_rerank_model(self, name: str | None) -> bool:
-        return name in (self.rerank_model, *self.rerank_names) or self.names_chat_model(name)
+    def answering_as(self, name: str | None) -> str:
+        return self.real_name or (name if name and name in self.model_names else self.chat_model)
 
 
 def _names(reference: Reference) -> list[str]:

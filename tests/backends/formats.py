@@ -69,7 +69,12 @@ class Messages(Format):
         from anthropic.types.message_create_params import MessageCreateParamsStreaming
 
         assert path == "/v1/messages"
-        check_typed_dict(MessageCreateParamsStreaming, body)
+        # Older models take these, which the SDK no longer names.
+        own = {name: value for name, value in body.items() if name not in ("temperature", "top_p", "top_k")}
+        check_typed_dict(MessageCreateParamsStreaming, own)
+        assert not any(
+            tool["input_schema"].keys() & {"anyOf", "oneOf", "allOf"} for tool in body.get("tools", ())
+        )
         assert json.dumps(body).count('"cache_control"') <= 4
         assert all(re.fullmatch(r"[\w-]{1,64}", tool["name"]) for tool in body.get("tools", ()))
         waiting = []
@@ -329,7 +334,7 @@ class OllamaChat(Format):
         from ollama._types import ChatRequest
 
         assert path == "/api/chat"
-        assert body["truncate"] is False and body["shift"] is False and body["options"]["num_ctx"] > 0
+        assert body["truncate"] is False and body["shift"] is False
         assert body.keys() - ChatRequest.model_fields.keys() == {"truncate", "shift"}
         messages = [
             m | {"images": [{"value": data} for data in m.get("images", ())]} for m in body["messages"]

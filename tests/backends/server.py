@@ -67,6 +67,8 @@ class Provider(ThreadingHTTPServer):
 
     def backend(self, model=None, **options):
         _, kind, usual_model, path, own = PROVIDERS[self.name]
+        if kind is OpenAI:  # It stands for a gateway to OpenAI, and so has OpenAI's prices.
+            own = own | {"api_key_env": "OPENAI_API_KEY"} if "api_key" not in options else own
         return kind(model or usual_model, **{"base_url": self.url + path, "api_key": KEY} | own | options)
 
     def play(self, *steps):

@@ -7,7 +7,7 @@ from tests.backends.contract import Contract, Subject
 class TestRemote(Contract):
     @pytest.fixture
     def subject(self, provider):
-        with Runtime(backends={provider.name: provider.backend()}) as runtime:
+        with Runtime(backends={provider.name: provider.backend(context_length=4096)}) as runtime:
             yield Subject(runtime, provider.hung_up.is_set, provider)
 
 

@@ -139,7 +139,7 @@ async def test_overflow_is_the_same_error_inside_a_stream(provider, llm):
     provider.play(Broken("error", message=provider.format.overflow, status=400))
     with pytest.raises(ContextOverflow) as raised:
         await llm.complete(HI)
-    counts = (None, 8192) if provider.name == "ollama" else (5000, 4096)
+    counts = (None, None) if provider.name == "ollama" else (5000, 4096)
     assert (raised.value.prompt_tokens, raised.value.limit) == counts
 
 

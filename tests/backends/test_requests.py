@@ -56,35 +56,14 @@ async def test_text_and_reasoning_arrive_whole(provider, llm):
     assert (response.content, response.reasoning) == ("北京\u2028é\u0085🙂 data: x", "Thinking.")
 
 
-@pytest.mark.parametrize(
-    ("provider", "model", "sent"),
-    [
-        ("anthropic", "claude-haiku-4-5", False),
-        ("openai", "gpt-6-sol", False),
-        ("openai", "o3", False),
-        ("openai", "gpt-4.1", True),
-        ("openai-chat", "gpt-5.2", False),
-        ("openai-chat", "qwen3", True),
-        ("vertex", "gemini-3.6-flash", False),
-        ("vertex", "gemini-2.5-pro", True),
-        ("ollama", "qwen3", True),
-    ],
-    indirect=["provider"],
-)
-async def test_sampling_is_left_out_where_a_model_refuses_it(provider, connect, model, sent):
-    await connect(model).complete(HI, top_p=0.9, top_k=5, seed=1, max_tokens=50, stop="END", thinking=False)
-    body = json.dumps(provider.bodies[0])
-    assert ('"temperature": 0.7' in body, "0.9" in body) == (sent, sent)
-
-
 @only("anthropic")
 @pytest.mark.parametrize(
     ("model", "choice", "thinking"),
     [
         ("claude-sonnet-4-5-20250929", "tool", "enabled"),
         ("claude-opus-5", "tool", "adaptive"),
-        ("claude-opus-5-5", "auto", "adaptive"),
-        ("claude-fable-5-1", "auto", "adaptive"),
+        ("claude-opus-5-5", "tool", "adaptive"),
+        ("claude-fable-5-1", "tool", "adaptive"),
     ],
 )
 async def test_claude_gets_the_tool_choice_and_thinking_that_it_accepts(
@@ -94,7 +73,7 @@ async def test_claude_gets_the_tool_choice_and_thinking_that_it_accepts(
     await llm.complete(HI, tools=[get_weather], tool_choice="get_weather", thinking=True)
     await llm.complete(HI, thinking=True)
     forced, free = provider.bodies
-    assert (forced["tool_choice"]["type"], "thinking" in forced) == (choice, choice == "auto")
+    assert (forced["tool_choice"]["type"], "thinking" in forced) == (choice, False)
     assert free["thinking"]["type"] == thinking
 
 
@@ -299,7 +278,7 @@ def test_vertex_hosts_follow_the_location(location, host):
 
 @pytest.mark.parametrize(
     "fault",
-    [{"temperature": 0.7}, {"messages": [{"role": "user", "content": [{"type": "text", "txt": ""}]}]}],
+    [{"seed": 7}, {"messages": [{"role": "user", "content": [{"type": "text", "txt": ""}]}]}],
 )
 def test_the_played_servers_refuse_what_the_sdk_does_not_describe(fault):
     body = {"model": "m", "max_tokens": 1, "stream": True, "messages": []}

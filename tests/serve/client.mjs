@@ -37,5 +37,5 @@ const { data } = await client.embeddings.create({ model: embedder, input: ["a ca
 assert.equal(data[0].embedding.length, 384);
 assert.ok(Math.abs(Math.hypot(...data[0].embedding) - 1) < 1e-3);
 
-await assert.rejects(client.chat.completions.create({ ...request, n: 2 }), OpenAI.BadRequestError);
+await assert.rejects(client.chat.completions.create({ ...request, n: 0 }), OpenAI.BadRequestError);
 await assert.rejects(new OpenAI({ apiKey: "wrong" }).models.list(), OpenAI.AuthenticationError);

@@ -12,6 +12,7 @@ import time
 from concurrent.futures import Future
 from contextlib import contextmanager
 
+import anthropic
 import httpx2
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -56,6 +57,16 @@ class Client:
             _strict_response_validation=True,
         )
 
+    @property
+    def anthropic(self):
+        return anthropic.Anthropic(
+            base_url=self.url,
+            api_key="none",
+            max_retries=0,
+            http_client=self.http,
+            _strict_response_validation=True,
+        )
+
     def post(self, headers=None, **fields):
         return self.http.post(CHAT, json={"messages": HI} | fields, headers=headers)
 
@@ -83,8 +94,14 @@ class Client:
 
 @contextmanager
 def in_thread(backend, **options):
+    with Runtime(backends={"local": backend}) as runtime, serving(runtime, **options) as client:
+        yield client
+
+
+@contextmanager
+def serving(runtime, **options):
     settings, ready = Settings(**options), Future()
-    with Runtime(backends={"local": backend}) as runtime, bind("127.0.0.1", 0, settings) as listener:
+    with bind("127.0.0.1", 0, settings) as listener:
         server = Server(runtime, settings, drain_secs=1, on_ready=ready.set_result)
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()

@@ -63,7 +63,7 @@ def test_a_whole_reply(server):
     completion = server.chat(model="alias")
     [choice] = completion.choices
     assert (completion.model, choice.message.content, choice.finish_reason) == (
-        "owner/small",
+        "alias",
         "Hello there.",
         "stop",
     )
@@ -161,9 +161,9 @@ def asking(part):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"n": 2}, "n: "),
-        ({"logprobs": True}, "logprobs"),
-        ({"logit_bias": {"5": 1}}, "logit_bias"),
+        ({"n": 0}, "n must"),
+        ({"logprobs": True}, "logprobs cannot be sent"),
+        ({"logit_bias": {"5": 1}}, "logit_bias cannot be sent"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"functions": [{"name": "a"}]}, "functions"),
         ({"web_search_options": {}}, "web_search_options"),
@@ -178,8 +178,8 @@ def asking(part):
         ({"messages": []}, "messages is empty"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, "messages[0]: role"),
         ({"messages": [{"role": "assistant", "function_call": {"name": "a"}}]}, "function_call"),
-        (asking({"type": "image_url", "image_url": {"url": "http://127.0.0.1/a.png"}}), "text only"),
-        (asking({"type": "file", "file": {"file_id": "a"}}), "text only"),
+        (asking({"type": "image_url", "image_url": {"url": "http://127.0.0.1/a.png"}}), "fetches no URL"),
+        (asking({"type": "file", "file": {"file_id": "a"}}), "only text and images"),
         ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "a tool must be"),
         ({"tools": [tool("a", parameters={"properties": 3})]}, "tool 'a'"),
         ({"tools": TOOLS, "tool_choice": "weather"}, "tool_choice"),
@@ -209,9 +209,9 @@ def test_a_body_with_a_bom_and_a_large_one(server):
 def test_models_and_routes(server):
     assert [model.id for model in server.openai.models.list()] == ["owner/small", "embedding"]
     assert server.openai.models.retrieve("owner/small").id == "owner/small"
-    assert refusal(server.post(model="gpt-4o"), 404).code == "model_not_found"
-    assert refusal(server.http.get("/v1/models/gpt-4o"), 404).code == "model_not_found"
-    assert "POST /v1/responses" in refusal(server.http.post("/v1/responses"), 404).message
+    assert server.chat(model="gpt-4o").model == server.openai.models.retrieve("gpt-4o").id == "owner/small"
+    assert refusal(server.post(model="embedding"), 404).code == "model_not_found"
+    assert "POST /v1/files" in refusal(server.http.post("/v1/files"), 404).message
     assert refusal(server.http.get(CHAT), 405)
 
 

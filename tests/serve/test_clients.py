@@ -28,7 +28,7 @@ class Place(BaseModel):
 
 @pytest.fixture(scope="module")
 def server(chat_model, embedding_model):
-    options = ["--embedding-model", embedding_model, "--name", "small", "--context-length", "1024"]
+    options = ["--embedding-model", embedding_model, "--name", "small", "--context-length", "1024", "--quiet"]
     with as_command(chat_model, *options, key=KEY) as server:
         yield server
         assert server.output().count("\n") == 1, server.output()
@@ -92,7 +92,6 @@ def test_embeddings(server):
         ({"input": ["a"] * 2049}, 400, "input"),
         ({"dimensions": 64}, 400, "dimensions"),
         ({"encoding_format": "int8"}, 400, "encoding_format"),
-        ({"model": "text-embedding-3-small"}, 404, "model"),
     ],
 )
 def test_embeddings_that_cannot_be_made(server, fields, status, param):

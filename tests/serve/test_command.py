@@ -51,7 +51,8 @@ def test_sigterm_lets_a_request_finish_and_the_key_reaches_no_log(tiny_model):
         assert b'"finish_reason":"length"' in reply
         assert b"data: [DONE]" in reply
         assert server.process.wait(60) == 0
-        assert server.output() == f"Serving at {server.url}/v1\n"
+        assert KEY not in server.output() and server.output().startswith(f"Serving at {server.url}/v1\n")
+        assert " POST /v1/chat/completions 200 prompt_tokens=" in server.output().splitlines()[-1]
 
 
 def test_what_outlasts_the_drain_is_told_so_and_a_stalled_client_delays_no_exit(chat_model):
@@ -73,7 +74,7 @@ def test_a_config_file_chooses_the_backend(tiny_model, tmp_path):
         with as_command(tiny_model, "--config", tmp_path / "a.toml") as server:
             completion = server.chat(model="far")
             assert (completion.model, completion.choices[0].message.content) == ("far", "From afar.")
-            assert [server.post(model=name).status_code for name in ("local", "tiny")] == [404, 404]
+            assert server.openai.models.list().data[0].id == "far"
 
 
 def test_500_connections_of_which_half_leave(tiny_model):

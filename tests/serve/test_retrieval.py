@@ -52,7 +52,6 @@ async def test_rerank(http):
         ({"query": "word " * 300}, 400),
         ({"top_n": 0}, 400),
         ({"max_tokens_per_doc": 5}, 400),
-        ({"model": "another"}, 404),
     ],
 )
 async def test_rerank_refuses(http, change, status):

@@ -27,7 +27,13 @@ from apollia_core.llm.proxy import LlmProxy
 from apollia_core.llm.request import Options
 from apollia_core.types import LlmResponse, Optimisations
 
-INTERFACES: dict[str, System] = {"async": Ours(), "blocking": Ours(f"{OURS}, blocking"), "http": Served()}
+INTERFACES: dict[str, System] = {
+    "async": Ours(),
+    "blocking": Ours(f"{OURS}, blocking"),
+    "http": Served(),
+    "responses": Served(f"{OURS}, responses", "responses"),
+    "messages": Served(f"{OURS}, messages", "messages"),
+}
 WITHOUT_KERNELS = Ours(f"{OURS}, kernels off", Optimisations(kernels=False))
 
 OPTIONS = [

@@ -95,6 +95,7 @@ class Stepper:
         return done is not None
 
     async def _summarise(self, messages: Normalised, max_tokens: int) -> LlmResponse:
+        wants_thinking = self._options.get("thinking") is not False
         response = await self._ctx.llm.complete(
             messages,
             backend=self._options.get("backend"),
@@ -104,6 +105,8 @@ class Stepper:
             tool_choice="none",
             thinking=False,
             max_tokens=max_tokens,
+            # A provider could refuse the one, and its reasoning could use up the other.
+            unchosen=frozenset({"max_tokens"} | ({"thinking"} if wants_thinking else set())),
         )
         self._history.usage += response.usage
         return response

@@ -80,10 +80,16 @@ def _prompt_of(body: bytes) -> str:
         given = parameters(body)
     except ApiError:
         return ""  # Any replica will refuse it.
-    if not isinstance(messages := given.get("messages"), list):
+    start = [given.get(name) for name in ("tools", "system", "instructions", "prompt")]
+    messages = given.get("messages") or given.get("input")
+    if not (isinstance(messages, list) or any(start)):
         return ""
-    contents = [message.get("content") for message in messages if isinstance(message, dict)]
-    return to_json([given.get("tools"), contents])[:_ROUTED_BYTES].decode(errors="ignore")
+    contents = (
+        [m.get("content") for m in messages if isinstance(m, dict)]
+        if isinstance(messages, list)
+        else messages
+    )
+    return to_json([*filter(None, start), contents])[:_ROUTED_BYTES].decode(errors="ignore")
 
 
 class Engine:
