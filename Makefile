@@ -3,15 +3,23 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
 
 # pip compiles llama.cpp. Leave out the parts that are never loaded, and keep the caller's own flags.
-export CMAKE_ARGS := -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/scripts/trim-llama.cmake $(CMAKE_ARGS)
+export CMAKE_ARGS := -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/scripts/trim-llama.cmake $(CMAKE_ARGS)
 
 COMPILED := $(shell find apollia_core -name '*.pyx' -o -name '*.pxd')
 BUILD_INPUTS := pyproject.toml setup.py $(COMPILED) $(shell find csrc -type f)
 
-.PHONY: demo test lint gates fuzz soak asan tsan check-install crowd ray programs real-servers
+# `make demo` leaves out libmtmd, which reads images. pip would keep that build, or take it from its cache.
+WITH_LIBMTMD = $(BIN)/python -c 'import llama_cpp.mtmd_cpp' 2>/dev/null || $(BIN)/pip install --quiet \
+	--force-reinstall --no-deps --no-cache-dir $$($(BIN)/pip freeze | grep -i '^llama.cpp.python')
+
+.PHONY: demo images test lint gates fuzz soak asan tsan check-install crowd ray programs real-servers
 
 demo: .venv/base
 	$(BIN)/python examples/delivery.py $(ORDER)
+
+images: | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[images]'
+	$(WITH_LIBMTMD)
 
 test: .venv/dev
 	$(BIN)/pytest
@@ -73,9 +81,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/base: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --quiet --editable .
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF $$CMAKE_ARGS" $(BIN)/pip install --quiet --editable .
 	touch $@
 
 .venv/dev: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(WITH_LIBMTMD)
 	touch .venv/base $@

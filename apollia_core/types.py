@@ -260,3 +260,4 @@ class Stats:
     drafting: Literal["on", "lone requests", "off"] = "off"  # Recurrent models draft for a lone request only.
     checkpoints: int = 0  # held now, for a model whose state cannot be cut at any token
     max_running: int = 0  # requests that can share a pass
+    encoded_images: int = 0

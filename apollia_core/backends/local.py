@@ -8,7 +8,8 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from os import PathLike
+from os import PathLike, fspath
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -50,11 +51,13 @@ _SCORED_AT_ONCE = 64  # Each holds a copy of the prompt.
 class Local:
     """Usable from any thread and event loop at once. The model loads on `load()` or on first use."""
 
+    provider = "llama.cpp"
     price = FREE
     features = FEATURES
 
     def __init__(self, model: str | PathLike[str], settings: Settings, compute_lock: threading.Lock) -> None:
         self._settings = settings
+        self.model = Path(model).stem if fspath(model).endswith(".gguf") else fspath(model)
         self._lifetime = Lifetime(partial(LoadedModel, model, settings, compute_lock))
         self._prompting, self._inspecting, self._compiling = Lane(16), Lane(8), Lane(COMPILING_THREADS)
         weakref.finalize(self, self._lifetime.abandon).atexit = False
@@ -63,6 +66,10 @@ class Local:
     def context_length(self) -> int | None:
         loaded = self._lifetime.loaded
         return loaded.context_length if loaded else self._settings.get("context_length")
+
+    @property
+    def takes_images(self) -> bool:
+        return bool(self._lifetime.loaded and self._lifetime.loaded.sight)
 
     def load(self) -> None:
         with self._lifetime.use():

@@ -17,7 +17,8 @@ _RESULT_LINES = 6
 
 
 class Display:
-    def __init__(self) -> None:
+    def __init__(self, *, shows_text: bool = True) -> None:
+        self._text_kind = "reply" if shows_text else "draft"
         self._console = Console(stderr=True)
         self._open_line: str | None = None  # the kind of text that the cursor is in the middle of
         self.begin_turn()
@@ -33,7 +34,7 @@ class Display:
         match event:
             case events.Token(text):
                 self.streamed = True
-                self._piece("reply", text)
+                self._piece(self._text_kind, text)
             case events.Thought(text):
                 self._piece("thought", text)
             case events.StepFinished(_, response):
@@ -56,6 +57,9 @@ class Display:
                 self.note("✗ the model wrote a call that could not be read", "red")
             case events.Compacted(_, messages):
                 self.note(f"Summarised {messages} older messages.")
+
+    def result(self, text: str) -> None:
+        self._piece("reply", text)
 
     def end_turn(self) -> None:
         self._end_line()

@@ -7,28 +7,27 @@ import re
 import signal
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-_COUNT = click.IntRange(min=1)
+from apollia_core.cli.options import COUNT, FILE, model_options, one_model
+
+_BODY_WITH_IMAGES = 32 << 20
 
 
 @click.command()
-@click.option(
-    "-m",
-    "--model",
-    metavar="REF",
-    help="A .gguf file, a folder of safetensors or owner/repo[:QUANT]. Default: SmolLM3-3B.",
-)
+@click.argument("reference", metavar="[MODEL]", required=False)
+@model_options
 @click.option(
     "--embedding-model", metavar="REF", help="Default: Granite's multilingual, loaded on first use."
 )
 @click.option("--rerank-model", metavar="REF", help="Default: an English MiniLM, loaded on first use.")
 @click.option(
     "--config",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=FILE,
     help="A TOML file of models and backends. Its default backend answers.",
 )
 @click.option("--name", "names", multiple=True, help="The name under which the model is listed.")
@@ -42,8 +41,12 @@ _COUNT = click.IntRange(min=1)
 )
 @click.option("--allow-host", multiple=True, metavar="NAME", help="A name that clients reach the server by.")
 @click.option("--allow-origin", multiple=True, metavar="URL", help="A web origin whose pages may call it.")
-@click.option("--max-requests", type=_COUNT, help="Running or queued; more get 429. Default: 256.")
-@click.option("--max-body-bytes", type=_COUNT, help="A larger body gets 413. Default: 8 MiB.")
+@click.option("--max-requests", type=COUNT, help="Running or queued; more get 429. Default: 256.")
+@click.option(
+    "--max-body-bytes",
+    type=COUNT,
+    help="A larger body gets 413. Default: 8 MiB, or 32 for a model that takes images.",
+)
 @click.option(
     "--drain-secs",
     type=click.IntRange(min=0),
@@ -52,14 +55,13 @@ _COUNT = click.IntRange(min=1)
     help="How long requests have to finish after SIGTERM.",
 )
 @click.option("--quiet", is_flag=True, help="Log no line for each request.")
-@click.option("--context-length", type=_COUNT, help="The most tokens in one request.")
-@click.option("--cache-tokens", type=_COUNT, help="The size of the shared KV cache.")
-@click.option("--threads", type=_COUNT)
+@click.option("--cache-tokens", type=COUNT, help="The size of the shared KV cache.")
 @click.option("--gpu-layers", type=int)
 @click.option("--prefix-cache-dir", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--dialect", help="The tool-call format, where the model's template does not show it.")
 @click.option("--profile", help="The wording of prompts, where the recognised one does not suit.")
 def serve(
+    reference: str | None,
     model: str | None,
     embedding_model: str | None,
     rerank_model: str | None,
@@ -88,7 +90,11 @@ def serve(
     from apollia_core.serve import Settings
 
     configured = load_config(config) if config else {}
-    model = model or configured.get("model") or (None if configured.get("backends") else DEFAULT_CHAT_MODEL)
+    model = (
+        one_model(reference, model)
+        or configured.get("model")
+        or (None if configured.get("backends") else DEFAULT_CHAT_MODEL)
+    )
     embedding_model = embedding_model or configured.get("embedding_model")
     rerank_model = rerank_model or configured.get("rerank_model")
     limits: dict[str, Any] = {"max_requests": max_requests, "max_body_bytes": max_body_bytes}
@@ -119,6 +125,8 @@ def serve(
                 runtime.blocking.rerank("", [])
             is_local = runtime.llm.default_backend == LOCAL
             settings = settings.named_after(model if is_local else None, embedding_model, rerank_model)
+            if runtime.llm.takes_images() and not max_body_bytes:
+                settings = replace(settings, max_body_bytes=_BODY_WITH_IMAGES)
             Server(runtime, settings, drain_secs=drain_secs, on_ready=_announce).run([listener])
 
 

@@ -109,7 +109,7 @@ class Drafter:
                 token, kind, prior = usual.pop(0), _USUAL, _USUAL_PRIOR
             else:
                 token, kind = self._echo(text, tokens)
-                if not kind:
+                if not kind or token < 0:  # A negative token is part of an image.
                     break
                 prior = abs(kind) / (abs(kind) + 3)
             # A guess too weak to send is still scored, for free, so drafting resumes when it would pay.

@@ -6,6 +6,9 @@ from array import array
 from collections import deque
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from apollia_core.engine.drafting import Guesses
 from apollia_core.engine.logprobs import Logprobs
 from apollia_core.engine.reading import Reader
@@ -14,6 +17,7 @@ from apollia_core.engine.thinking import ThinkingBudget
 from apollia_core.grammar.constraint import Constraint
 from apollia_core.grammar.dates import DateRepair
 from apollia_core.libllama.vocabulary import Vocabulary
+from apollia_core.prompting.pictures import Picture, Segment
 from apollia_core.streaming import TokenStream
 from apollia_core.types import Finished, StopReason, Usage
 
@@ -33,6 +37,7 @@ class Job:
     forces_tokens: bool = True
     anchors: tuple[int, ...] = ()  # lengths of the prompt that later requests are likely to start with
     logprobs: Logprobs | None = None
+    segments: tuple[Segment, ...] = ()
     # Forced tokens that wait for their log probabilities. They are evaluated as a draft that cannot fail.
     due: deque[int] = field(default_factory=deque)
     prompt_length: int = field(init=False)
@@ -42,6 +47,7 @@ class Job:
     is_hurried: bool = False  # It has passed a long prompt that is being read.
     stop_reason: StopReason | None = None
     outcome: Finished | None = None
+    has_ended: bool = False
     guesses: Guesses = field(default_factory=Guesses)
     _dates: DateRepair | None = field(init=False)
     _written: int = field(init=False)
@@ -59,6 +65,24 @@ class Job:
     @property
     def reply_length(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    def unencoded(self, cached: int) -> Picture | None:
+        """The first image that it must evaluate, and that has no embeddings yet."""
+        return next((s.picture for s in self.segments if s.end > cached and s.picture.rows is None), None)
+
+    def run_length(self, start: int, most: int) -> int:
+        """How many tokens from `start` on can share a batch, which holds either tokens or embeddings."""
+        if not self.segments or start >= self.prompt_length:
+            return most
+        is_image = self.tokens[start] < 0
+        return next((at for at in range(most) if (self.tokens[start + at] < 0) != is_image), most)
+
+    def embeddings(self, start: int, count: int) -> list[NDArray[np.float32]]:
+        return [
+            s.picture.rows[max(0, start - s.start) : start + count - s.start]
+            for s in self.segments
+            if s.start < start + count and start < s.end and s.picture.rows is not None
+        ]
 
     def sample(self, logits: int) -> None:
         """Add one token drawn from `logits`, and any that it forces."""
@@ -153,6 +177,7 @@ class Job:
         return b"".join([pieces[token] for token in self.tokens[start:end] if token not in ends])
 
     def end(self, error: BaseException | None) -> None:
+        self.has_ended = True
         if self.stop_reason and not self.outcome:
             usage = Usage(self.prompt_length, self.reply_length, self.cached_tokens or 0, cost_usd=0.0)
             self.outcome = Finished(self.stop_reason, usage)

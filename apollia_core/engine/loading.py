@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 
 from apollia_core.engine.cache import open_cache
@@ -17,6 +18,7 @@ from apollia_core.engine.logprobs import Logprobs
 from apollia_core.engine.reading import Reader
 from apollia_core.engine.sampler import Sampler, Workspace
 from apollia_core.engine.sampling import SamplingDefaults
+from apollia_core.engine.seeing import Sight
 from apollia_core.engine.settings import Settings
 from apollia_core.engine.sizes import context_length, fit_to_gpus, wanted_sizes
 from apollia_core.engine.thinking import ThinkingBudget
@@ -25,10 +27,11 @@ from apollia_core.grammar.worker import Workers
 from apollia_core.libllama import kernels
 from apollia_core.libllama.context import Context
 from apollia_core.libllama.model import Model
+from apollia_core.libllama.projector import Projector
 from apollia_core.libllama.trial import try_loading
 from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.machine import default_threads
-from apollia_core.models import resolve
+from apollia_core.models.reference import gguf_file, projector_of, resolve
 from apollia_core.prompting.builder import Prompt, PromptBuilder
 from apollia_core.streaming import TokenStream
 from apollia_core.types import Optimisations, Request
@@ -47,6 +50,9 @@ class LoadedModel:
             placement, sizes = fit_to_gpus(path, settings)
             model = Model(path, **placement, repack=repack)
             stack.callback(model.close)
+            if adapter := settings.get("lora"):
+                try_loading(path, adapter=(adapter := gguf_file(adapter)))
+                model.adapt(adapter)
             sizes = sizes or wanted_sizes(model, settings)
             self.context_length = context_length(model, settings, sizes)
             capacity, sequences = sizes.cache_tokens, sizes.sequences
@@ -61,8 +67,27 @@ class LoadedModel:
             )
             stack.callback(context.close)
             self.vocabulary = Vocabulary(model)
+            projector = gguf_file(named) if (named := settings.get("projector")) else projector_of(path)
+            self.sight = sight = (
+                Sight(
+                    projector,
+                    model,
+                    partial(
+                        Projector, threads=threads, compute_lock=compute_lock, own_kernels=switches.kernels
+                    ),
+                )
+                if projector
+                else None
+            )
+            if sight:
+                stack.callback(sight.close)
             self.prompts = PromptBuilder(
-                model, self.vocabulary, self.context_length, settings.get("dialect"), settings.get("profile")
+                model,
+                self.vocabulary,
+                self.context_length,
+                settings.get("dialect"),
+                settings.get("profile"),
+                sight.pictures if sight else None,
             )
             compiler = stack.enter_context(closing(Workers("apollia-grammar", COMPILING_THREADS)))
             self._grammars = Grammars(self.vocabulary, compiler)
@@ -71,7 +96,7 @@ class LoadedModel:
             cache = open_cache(context, switches.prefix_sharing, settings.get("prefix_cache_dir"))
             stack.callback(cache.close)
             self._wants_anchors = cache.wants_anchors
-            self.engine = Engine(context, cache, Drafter(model.is_recurrent, echoes=switches.drafting))
+            self.engine = Engine(context, cache, Drafter(model.is_recurrent, echoes=switches.drafting), sight)
             stack.callback(self.engine.close)
             self.close = stack.pop_all().close
 
@@ -95,6 +120,7 @@ class LoadedModel:
             None
             if request.logprobs is None
             else Logprobs(self._workspace, self.vocabulary, request.logprobs),
+            prompt.segments,
         )
         return job, Reader(request, prompt)
 

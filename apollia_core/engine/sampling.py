@@ -29,6 +29,9 @@ class SamplingDefaults:
                 if least <= (value := float(model.metadata(f"general.sampling.{key}") or "")) <= most:
                     self._values[name] = min(int(value), 2**31 - 1) if name == "top_k" else value
 
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {value:g}" for name, value in ({"temperature": 0.7} | self._values).items())
+
     def applied(self, sampling: Sampling) -> Sampling:
         is_open = {name: isinstance(getattr(sampling, name), Default | None) for name in self._values}
         return replace(sampling, **{name: value for name, value in self._values.items() if is_open[name]})

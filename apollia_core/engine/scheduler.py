@@ -13,12 +13,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
+import numpy as np
+
 from apollia_core.engine.cache.interface import KvCache, Sequence
 from apollia_core.engine.drafting import LARGE_PASS, Drafter, PassCost
 from apollia_core.engine.job import Job
 from apollia_core.engine.matching import common_length
 from apollia_core.errors import ApolliaError, BackendError
 from apollia_core.libllama.context import Context
+from apollia_core.prompting.pictures import Picture
 from apollia_core.types import Stats
 
 WORTH_WAITING_FOR = 8  # shared tokens that another job is about to evaluate
@@ -31,7 +34,7 @@ MOST_PASSINGS = 64  # of a queued job, by later ones
 LOOK_AHEAD = 64  # queued jobs considered per pass
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Share:
     """One job's rows in a pass."""
 
@@ -53,12 +56,14 @@ class Scheduler:
         drafter: Drafter,
         stats: Stats,
         on_drained: Callable[[Job], None],
+        encode: Callable[[Job, Picture], None],
     ) -> None:
         self._context = context
         self._cache = cache
         self._drafter = drafter
         self._stats = stats
         self._on_drained = on_drained
+        self._encode = encode  # It resumes the job afterwards, or removes it.
         self._max_running = context.sequences // 2
         self._cost = PassCost()
         self._queued: OrderedDict[Job, None] = OrderedDict()
@@ -81,7 +86,7 @@ class Scheduler:
         try:
             job.force()  # What the grammar opens with is evaluated with the prompt.
         except BaseException as error:
-            self.remove(job, _as_ours(error))
+            self.remove(job, as_ours(error))
         else:
             self._count_reply(job, 0, 0)
             if job.stop_reason:
@@ -135,8 +140,9 @@ class Scheduler:
             self._stats.preemptions += 1
             shares = [share for share in shares if share.job is not youngest]
         self._count()
-        if shares:
-            self._evaluate(shares)
+        images = [s for s in shares if s.job.tokens[self._running[s.job].length] < 0]
+        for batch in filter(None, [images, [s for s in shares if s not in images] if images else shares]):
+            self._evaluate(batch, are_images=batch is images)
             self._count()
 
     def _admit(self) -> None:
@@ -149,6 +155,10 @@ class Scheduler:
                 return
             reusable = job.tokens[:-1]  # The last token is evaluated in any case, for its logits.
             cached = self._cache.match(reusable)
+            if job.unencoded(cached):
+                if self._cache.restore(reusable, may_wait=not self._running):
+                    self._await_image(job, self._cache.match(reusable))
+                continue
             size, pending = len(job.tokens) - cached, list(map(self._pending, self._running))
             if 2 * size > least_passed or self._promised(job) >= cached + WORTH_WAITING_FOR:
                 continue
@@ -169,9 +179,21 @@ class Scheduler:
             del self._queued[job]
             sequence = self._running[job] = self._cache.acquire(reusable)
             self._cache.plan(sequence, job.prompt_length, job.anchors)
-            if job.cached_tokens is None:
+            # Taking a sequence can evict what it would have reused.
+            if not self._await_image(job, sequence.length) and job.cached_tokens is None:
                 job.cached_tokens = min(sequence.length, job.prompt_length)
                 self._stats.cached_tokens += job.cached_tokens
+
+    def _await_image(self, job: Job, cached: int) -> bool:
+        if picture := job.unencoded(cached):
+            self._park(job)
+            self._encode(job, picture)
+        return picture is not None
+
+    def _park(self, job: Job) -> None:
+        self._suspend(job)
+        self._queued.pop(job, None)
+        self._parked.add(job)
 
     def _pending(self, job: Job) -> int:
         return len(job.tokens) - self._running[job].length
@@ -195,7 +217,8 @@ class Scheduler:
             for job in jobs:
                 sequence = self._running[job]
                 pending = len(job.tokens) - sequence.length
-                if count := min(sequence.stops[0] - sequence.length if sequence.stops else pending, left):
+                most = min(sequence.stops[0] - sequence.length if sequence.stops else pending, left)
+                if count := job.run_length(sequence.length, most):
                     shares.append(Share(job, count, samples=count == pending))
                     left -= count
             return rows - left
@@ -246,17 +269,18 @@ class Scheduler:
             left -= len(share.draft)
         return room - left
 
-    def _evaluate(self, shares: list[Share]) -> None:
-        batch, stats = self._context.batch, self._stats
+    def _evaluate(self, shares: list[Share], *, are_images: bool) -> None:
+        batch, stats, rows = self._context.batch, self._stats, []
         batch.clear()
         for share in shares:
             sequence = self._running[share.job]
             tokens = share.job.tokens[sequence.length : sequence.length + share.count]
             tokens.extend(share.draft)
+            rows += share.job.embeddings(sequence.length, share.count) if are_images else []
             if share.draft:
                 self._cache.back_up(sequence)
             batch.add(tokens, sequence.length, sequence.id, outputs=share.samples + len(share.draft))
-        self._cost.record(len(batch), self._context.decode())
+        self._cost.record(len(batch), self._context.decode(np.concatenate(rows) if are_images else None))
         stats.forward_passes += 1
         stats.evaluated_tokens += len(batch)
 
@@ -270,7 +294,7 @@ class Scheduler:
                     self._sample(share, sequence, row + share.count - 1)
             except BaseException as error:
                 self._cache.release(self._running.pop(job))
-                self.remove(job, _as_ours(error))
+                self.remove(job, as_ours(error))
             else:
                 if prefilled > 0:
                     stats.prefilled_tokens += prefilled
@@ -311,9 +335,7 @@ class Scheduler:
                 self._cache.store(self._running[job], job.tokens)
             self.remove(job)
         elif job.stream.notify_when_drained(partial(self._on_drained, job)):
-            self._suspend(job)
-            self._queued.pop(job, None)
-            self._parked.add(job)
+            self._park(job)
 
     def _suspend(self, job: Job) -> None:
         if sequence := self._running.pop(job, None):
@@ -334,5 +356,5 @@ class Scheduler:
         self._stats.checkpoints, self._stats.restored_tokens = self._cache.checkpoints, self._cache.restored
 
 
-def _as_ours(error: BaseException) -> ApolliaError:
+def as_ours(error: BaseException) -> ApolliaError:
     return error if isinstance(error, ApolliaError) else BackendError(f"inference failed: {error!r}")

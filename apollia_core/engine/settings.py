@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from apollia_core.toolcalls import Dialect
     from apollia_core.types import Optimisations
 
+PATHS = ("prefix_cache_dir", "projector", "lora")
+
 
 class Settings(TypedDict, total=False):
     """One that is absent or None is chosen to suit the model and the machine."""
@@ -21,6 +23,8 @@ class Settings(TypedDict, total=False):
     threads: int | None
     gpu_layers: int | None
     prefix_cache_dir: str | PathLike[str] | None
+    projector: str | PathLike[str] | None
+    lora: str | PathLike[str] | None
     dialect: str | Dialect | None
     profile: str | Profile | None
     optimisations: Optimisations
@@ -38,7 +42,7 @@ def checked(*layers: Mapping[str, Any]) -> Settings:
             raise ValueError(f"{name} must be 'f16' or 'q8_0', got {value!r}")
         if name == "gpu_layers" and type(value) is not int:
             raise ValueError(f"{name} must be an integer, got {value!r}")
-        if name == "prefix_cache_dir" and not isinstance(value, str | PathLike):
+        if name in PATHS and not isinstance(value, str | PathLike):
             raise ValueError(f"{name} must be a path, got {value!r}")
     if (length := chosen.get("context_length", 0)) > (cache := chosen.get("cache_tokens", length)):
         raise ValueError(f"context_length={length} exceeds cache_tokens={cache}")

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
 
-from apollia_core.types import LlmResponse, ToolCall
+from apollia_core.types import LlmResponse, Message, ToolCall
 
 RetryReason: TypeAlias = Literal["action_parse_error", "tool_error", "llm_error", "other"]
 
@@ -29,7 +29,11 @@ class Thought:
 
 @dataclass(slots=True)
 class StepStarted:
+    """`messages` and `options` are the model's call, and hold only until the listener returns."""
+
     step: int
+    messages: Sequence[Message] = field(default=(), repr=False, compare=False)
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
 
 @dataclass(slots=True)

@@ -22,6 +22,7 @@ from apollia_core.harness.tools.results import encodable
 from apollia_core.harness.tools.tool import Invocation, Output, Tool, ToolError, ToolTimedOut
 from apollia_core.llm.budget import BudgetMeter
 from apollia_core.llm.tools import ToolLike, tool_spec
+from apollia_core.tracing import traced
 
 ToolSource: TypeAlias = ToolLike | McpServer
 
@@ -119,14 +120,20 @@ class Toolbox:
         seconds = tool.timeout or timeout or math.inf
         if (remaining := self._budget.wall_clock_remaining) is not None:
             seconds = min(seconds, remaining)
-        try:
-            with anyio.move_on_after(seconds):
-                return await tool.run(invocation)
-        except ToolError as error:
-            error.args = (encodable(self._secrets.redact(str(error))),)
-            raise error from None
-        self._budget.check()
-        raise ToolTimedOut(f"timed out after {seconds:g} s")
+        with traced("execute_tool", tool.spec.name, self._secrets.redact) as span:
+            if span:
+                span.set(
+                    {"tool.name": tool.spec.name, "tool.type": "function", "tool.call.id": invocation.call_id}
+                )
+                span.set_content("tool.call.arguments", lambda: invocation.arguments)
+            try:
+                with anyio.move_on_after(seconds):
+                    return await tool.run(invocation)
+            except ToolError as error:
+                error.args = (encodable(self._secrets.redact(str(error))),)
+                raise error from None
+            self._budget.check()
+            raise ToolTimedOut(f"timed out after {seconds:g} s")
 
     async def select(self, sources: Iterable[ToolSource] | None = None) -> Selection:
         """The tools of `sources`, or else the context's."""

@@ -71,11 +71,16 @@ cdef class Batch:
         self.rows.count += count
         self.outputs += outputs
 
-    def decode(self):
-        """Run the pass to its end, and return llama.cpp's status."""
+    def decode(self, const float[:, ::1] embeddings=None):
+        """Run the pass to its end, and return llama.cpp's status. `embeddings` replace all the tokens."""
         cdef int status
+        cdef Rows rows = self.rows
+        if embeddings is not None:
+            if embeddings.shape[0] != rows.count:
+                raise ValueError(f"{embeddings.shape[0]} embeddings cannot stand for {rows.count} rows")
+            rows.tokens, rows.embeddings = NULL, <float *>&embeddings[0, 0]
         with nogil:
-            status = self.llama_decode(self.context, self.rows)
+            status = self.llama_decode(self.context, rows)
             self.llama_synchronize(self.context)
         return status
 

@@ -71,6 +71,9 @@ class Context:
         if not self._memory:
             self.close()
             raise ModelLoadError(f"{model.path} cannot generate text; pass it as embedding_model")
+        if model.adapter:
+            adapters = (api.llama_adapter_lora_p_ctypes * 1)(model.adapter)
+            api.llama_set_adapters_lora(self._pointer, adapters, 1, (ctypes.c_float * 1)(1))
         self.batch = Batch(self._pointer, self.batch_size, self.max_outputs, address_of)
         if self._kernels.hook and sys.platform == "linux":
             self._release_empty_cache(self._kernels.hook)
@@ -99,12 +102,12 @@ class Context:
         """Any thread may ask."""
         return self._kernels.shares()
 
-    def decode(self) -> float:
+    def decode(self, embeddings: NDArray[np.float32] | None = None) -> float:
         """Evaluate `batch`, and return the seconds that it took."""
         with self._compute_lock, captured_errors() as errors:
             self._model.check_unchanged()
             start = time.perf_counter()
-            if status := self.batch.decode():
+            if status := self.batch.decode(embeddings):
                 raise BackendError(f"llama_decode returned {status}. {' '.join(errors)}")
             return time.perf_counter() - start
 
@@ -135,7 +138,8 @@ class Context:
         file = self._model.path.stat()
         build = (llama_cpp.__version__, api.llama_version(), api.llama_print_system_info())
         parts = (self._model.path.resolve(), file.st_size, file.st_mtime_ns, build, self._kernels.family)
-        return repr(parts if self._cache_type == "f16" else (*parts, self._cache_type))
+        unusual = [self._cache_type != "f16" and self._cache_type, self._model.adapter_identity]
+        return repr((*parts, *filter(None, unusual)))
 
     def close(self) -> None:
         if self._pointer:

@@ -66,16 +66,25 @@ def install(params: Any, model: Model) -> Kernels:
     if reason := _mismatch(simd.chosen_target()):
         logger.warning("using llama.cpp's kernels: %s", reason)
         return Kernels(f"llama.cpp ({reason})")
-    threads = max(params.n_threads, params.n_threads_batch)
-    hook = new_hook(threads)
-    for product in _main_products(model.path, hook) if _needs_race(hook) else ():
-        for times, one_token in zip(_result(product, hook.name, threads), (True, False), strict=True):
-            if times.is_lost:
-                hook.leave(product.kind, experts=product.experts, one_token=one_token)
+    hook = _raced_hook(model.path, max(params.n_threads, params.n_threads_batch))
     params.cb_eval = ctypes.cast(hook.callback, api.ggml_backend_sched_eval_callback)
     params.cb_eval_user_data = hook.user_data
     params.op_offload = params.offload_kqv = False
     return Kernels(hook.name, hook)
+
+
+def hook_for(path: Path, threads: int) -> GraphHook | None:
+    """For a caller that shows it each node of a graph itself."""
+    return None if _mismatch(simd.chosen_target()) else _raced_hook(path, threads)
+
+
+def _raced_hook(path: Path, threads: int) -> GraphHook:
+    hook = new_hook(threads)
+    for product in _main_products(path, hook) if _needs_race(hook) else ():
+        for times, one_token in zip(_result(product, hook.name, threads), (True, False), strict=True):
+            if times.is_lost:
+                hook.leave(product.kind, experts=product.experts, one_token=one_token)
+    return hook
 
 
 def replaces_repacking(path: Path, threads: int) -> bool:
@@ -92,6 +101,20 @@ def replaces_repacking(path: Path, threads: int) -> bool:
         return False
     results = {product: _result(product, hook.name, threads) for product in shares}
     return not kernel_race.repacking_wins(results, shares)
+
+
+def coverage(path: Path) -> str:
+    """Which of this file's weight formats we have kernels for, on this processor."""
+    if reason := _mismatch(simd.chosen_target()):
+        return f"llama.cpp ({reason})"
+    hook, sizes = new_hook(threads=1), Counter[int]()
+    for tensor in ggml.stored_tensors(path):
+        sizes[tensor.kind] += tensor.size
+    return ", ".join(
+        f"{hook.name if hook.has_kernel(kind) else 'llama.cpp'} for {_type_name(kind)} ({share:.0%})"
+        for kind, size in sizes.most_common()
+        if (share := size / sizes.total()) >= _LEAST_RACED_SHARE
+    )
 
 
 def _type_name(kind: int) -> str:

@@ -39,10 +39,14 @@ _log_callback = api.llama_log_callback(_log)
 
 @functools.cache
 def start() -> None:
-    api.llama_log_set(_log_callback, None)
+    route_logs(api.llama_log_set)
     api.llama_backend_init()
+
+
+def route_logs(set_logger: Any) -> None:
+    set_logger(_log_callback, None)
     # A Python callback must not outlive the interpreter.
-    atexit.register(api.llama_log_set, ctypes.cast(0, api.llama_log_callback), None)
+    atexit.register(set_logger, ctypes.cast(0, api.llama_log_callback), None)
 
 
 @contextmanager

@@ -18,6 +18,11 @@ class _Override(ctypes.Structure):
     _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
+def file_identity(path: Path) -> str:
+    status = path.stat()
+    return repr((path.resolve(), status.st_size, status.st_mtime_ns))
+
+
 class Model:
     """Owns a `llama_model`. Close its contexts before it.
 
@@ -36,6 +41,8 @@ class Model:
     ) -> None:
         self.path = path
         self._file: int | None = None
+        self.adapter: object = None
+        self.adapter_identity = ""
         with captured_errors() as errors:
             self.on_gpu: bool = gpu_layers != 0 and not vocab_only and api.llama_supports_gpu_offload()
             params = api.llama_model_default_params()
@@ -57,6 +64,18 @@ class Model:
         if not (vocab_only or sizes_only):
             self._file = os.open(path, os.O_RDONLY)
             self._loaded_state = self._state(self._file)
+
+    def adapt(self, path: Path) -> None:
+        """Load a LoRA adapter, which every later context applies. It is freed with the model."""
+        with captured_errors() as errors:
+            self.adapter = api.llama_adapter_lora_init(self.pointer, os.fsencode(path))
+        if not self.adapter:
+            raise ModelLoadError(
+                f"cannot apply the adapter {path}: {errors[0] if errors else 'it is not one'}"
+            )
+        if api.llama_adapter_get_alora_n_invocation_tokens(self.adapter):
+            raise ModelLoadError(f"{path} is an activated LoRA, for part of a prompt: that is not supported")
+        self.adapter_identity = file_identity(path)
 
     def check_unchanged(self) -> None:
         """The weights are mapped: overwritten they give nonsense, and cut they kill the process."""
@@ -84,6 +103,10 @@ class Model:
     @property
     def embedding_size(self) -> int:
         return int(api.llama_model_n_embd_out(self.pointer))
+
+    @property
+    def parameters(self) -> int:
+        return int(api.llama_model_n_params(self.pointer))
 
     @property
     def layers(self) -> int:

@@ -21,12 +21,14 @@ _HEADER_BYTES = 32 << 20  # The metadata of the largest vocabularies takes half 
 _EVALUATED_BYTES = 4 << 30  # A larger model's graph is only built, so that its weights are not read twice.
 _STARTED = "started"
 _CHILD = (
-    "import sys; sys.path[:0] = sys.argv[2:]; from apollia_core.libllama.trial import load; load(sys.argv[1])"
+    "import sys; sys.path[:0] = sys.argv[4:]; "
+    "from apollia_core.libllama.trial import load; load(*sys.argv[1:4])"
 )
 
 
-def try_loading(path: Path) -> None:
+def try_loading(model: Path, *, projector: Path | None = None, adapter: Path | None = None) -> None:
     """Raises only for a crash. What llama.cpp refuses by itself, the real load reports."""
+    path = projector or adapter or model
     try:
         with path.open("rb") as file:
             digest = xxhash.xxh3_128(file.read(_HEADER_BYTES), seed=path.stat().st_size)
@@ -37,7 +39,13 @@ def try_loading(path: Path) -> None:
     # In a frozen or embedding program, `sys.executable` is that program.
     if passed.exists() or not Path(sys.executable or "").name.lower().startswith("python"):
         return
-    command = [sys.executable, "-I", "-c", _CHILD, os.fspath(path), *map(str, sys.path)]
+    command = [
+        sys.executable,
+        "-I",
+        "-c",
+        _CHILD,
+        *map(str, [model, projector or "", adapter or "", *sys.path]),
+    ]
     child = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, env=os.environ | {"GGML_NO_BACKTRACE": "1"}
     )
@@ -53,7 +61,7 @@ def try_loading(path: Path) -> None:
             passed.touch()
 
 
-def load(name: str) -> None:
+def load(name: str, projector: str, adapter: str) -> None:
     """The child's part."""
     import resource
     import threading
@@ -61,14 +69,20 @@ def load(name: str) -> None:
     from apollia_core.libllama.context import Context
     from apollia_core.libllama.encoder import Encoder
     from apollia_core.libllama.model import Model
+    from apollia_core.libllama.projector import Projector
     from apollia_core.libllama.vocabulary import Vocabulary
     from apollia_core.machine import default_threads
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     print(_STARTED, flush=True)
     path, threads = Path(name), default_threads()
-    is_large = path.stat().st_size > _EVALUATED_BYTES
+    is_large = path.stat().st_size > _EVALUATED_BYTES and not adapter
     model = Model(path, gpu_layers=0, sizes_only=is_large, repack=False)
+    if projector:
+        Projector(Path(projector), model, threads, threading.Lock(), own_kernels=False).layout(640, 480)
+        return
+    if adapter:
+        model.adapt(Path(adapter))
     tokens = Vocabulary(model).tokenize("A é\n")
     if model.metadata(f"{model.metadata('general.architecture')}.attention.causal") == "false":
         encoder = Encoder(model, max_tokens=64, threads=threads, own_kernels=False)

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from apollia_core.backends import Anthropic, Backend, Ollama, OpenAI, Vertex
-from apollia_core.engine.settings import Settings, checked
+from apollia_core.engine.settings import PATHS, Settings, checked
 from apollia_core.schemas.validation import describe_errors
 
 _TYPES: dict[str, Any] = {kind.provider: kind for kind in (Anthropic, Ollama, OpenAI, Vertex)}
@@ -47,8 +47,9 @@ def _settings(document: dict[str, Any], folder: Path) -> dict[str, Any]:
     engine = checked({key: document.pop(key, None) for key in Settings.__optional_keys__ - {"optimisations"}})
     settings: dict[str, Any] = dict(_File.model_validate(document), engine=engine)
     settings["backends"] = {name: _backend(name, table) for name, table in settings["backends"].items()}
-    if directory := engine.get("prefix_cache_dir"):
-        engine["prefix_cache_dir"] = folder / Path(directory).expanduser()
+    settings["engine"] |= {
+        key: folder / Path(settings["engine"][key]).expanduser() for key in PATHS if key in engine
+    }
     for key in ("model", "embedding_model", "rerank_model"):
         reference = settings[key]
         if reference and (

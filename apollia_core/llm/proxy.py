@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import AsyncGenerator, Awaitable, Iterable, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack
 
 import anyio
 
+from apollia_core import tracing
 from apollia_core.backends.base import Caller
 from apollia_core.backends.pricing import priced
 from apollia_core.errors import ApolliaError, BackendNotConfigured, IncompleteOutput
@@ -238,7 +240,24 @@ class LlmProxy:
         assert outcome.response is not None
         return outcome.response
 
-    async def _run(self, call: Call, outcome: Outcome, text_only: bool) -> AsyncGenerator[Any, None]:
+    def _run(self, call: Call, outcome: Outcome, text_only: bool) -> AsyncGenerator[Any, None]:
+        return (self._traced_reply if tracing.is_on() else self._reply)(call, outcome, text_only)
+
+    async def _traced_reply(self, call: Call, outcome: Outcome, text_only: bool) -> AsyncGenerator[Any, None]:
+        operation = "chat" if call.request.raw_prompt is None else "text_completion"
+        with tracing.traced(operation, "", self._caller.redact, is_call=True) as span:
+            try:
+                async with aclosing(self._reply(call, outcome, text_only)) as pieces:
+                    async for piece in pieces:
+                        yield piece
+            finally:
+                name = outcome.response.backend if outcome.response else call.backend or self.default_backend
+                if span:
+                    span.set_request(call.request, self._router.backends.get(name), name)
+                if span and outcome.response:
+                    span.set_response(outcome.response)
+
+    async def _reply(self, call: Call, outcome: Outcome, text_only: bool) -> AsyncGenerator[Any, None]:
         budget = self._budget
         if budget:
             budget.begin_step()

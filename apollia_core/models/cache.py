@@ -12,8 +12,9 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from apollia_core.machine import cache_root
-from apollia_core.models.gguf_files import parts_of
+from apollia_core.models.gguf_files import is_model, parts_of
 
+DEFAULT_LABEL = "default"
 _LAYOUT = "models-v1"  # Changes only if files from an earlier converter can no longer be used.
 
 
@@ -29,9 +30,20 @@ class Entry:
     def __init__(self, *names: str) -> None:
         self.folder = cache_root().joinpath(_LAYOUT, *names)
 
-    def find_or_build(self, quantisation: str | None, build: Callable[[], Path]) -> Path:
-        """What `build` returned for this quantisation, calling it in one process at most."""
-        record = self.folder / f"{quantisation or 'default'}.path"
+    def find(self, label: str | None) -> Path | None:
+        return self._follow(self._record(label))
+
+    def records(self) -> dict[str, Path]:
+        """Each label that has been resolved, and its file."""
+        found = {record.stem: self._follow(record) for record in sorted(self.folder.glob("*.path"))}
+        return {label: path for label, path in found.items() if path}
+
+    def forget(self, label: str) -> None:
+        self._record(label).unlink()
+
+    def find_or_build(self, label: str | None, build: Callable[[], Path]) -> Path:
+        """What `build` returned for this quantisation or file, calling it in one process at most."""
+        record = self._record(label)
         if path := self._follow(record):
             return path
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -61,8 +73,13 @@ class Entry:
             finally:
                 shutil.rmtree(scratch)
 
+    def _record(self, label: str | None) -> Path:
+        return self.folder / f"{label or DEFAULT_LABEL}.path"
+
     def _follow(self, record: Path) -> Path | None:
         if not record.is_file():
             return None
         path = self.folder / os.fsdecode(record.read_bytes())
+        if record.stem == DEFAULT_LABEL and not (path.parent == self.folder or is_model(path.name)):
+            return None  # A draft file was once taken for the model.
         return path if all(path.with_name(part).is_file() for part in parts_of(path.name)) else None

@@ -14,7 +14,7 @@ from apollia_core.errors import ModelLoadError
 
 _LISTING_TIMEOUT = 20
 _SETTINGS = (
-    *("config.json", "generation_config.json", "model.safetensors.index.json"),
+    *("config.json", "generation_config.json", "preprocessor_config.json", "model.safetensors.index.json"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json"),
     *("chat_template.jinja", "chat_template.json"),
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
@@ -30,16 +30,18 @@ class _HiddenBar(tqdm):  # type: ignore[type-arg]
 class Snapshot:
     """One commit of a repository: the newest, or the one on disk when the hub cannot be reached."""
 
-    def __init__(self, repository: str, *, progress: bool) -> None:
+    def __init__(self, repository: str, revision: str | None = None, *, progress: bool) -> None:
         self._repository = repository
         self._progress = progress
         self._api = HfApi()
         self.sizes: dict[str, int | None]
         try:
             with self._explained():
-                info = self._api.model_info(repository, files_metadata=True, timeout=_LISTING_TIMEOUT)
+                info = self._api.model_info(
+                    repository, revision=revision, files_metadata=True, timeout=_LISTING_TIMEOUT
+                )
         except ModelLoadError as error:
-            if (copy := _newest_copy(repository)) is None:
+            if (copy := _newest_copy(repository, revision)) is None:
                 raise
             self.description = f"{error}; the copy on disk"
             self._commit: str | None = copy.commit_hash
@@ -81,19 +83,24 @@ class Snapshot:
             raise ModelLoadError(
                 f"{self._repository} is gated: accept its terms on Hugging Face, and set HF_TOKEN"
             ) from error
-        except errors.RepositoryNotFoundError as error:
-            raise ModelLoadError(
-                f"{self._repository} is neither a local path nor a repository on Hugging Face "
-                "(a private one needs HF_TOKEN)"
-            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise ModelLoadError(f"{self._repository} has no such branch, tag or commit") from error
         except Exception as error:  # The client lets its HTTP library's and its storage's errors through.
+            # To someone who is not signed in, the hub denies an unknown name as it does a private one.
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if isinstance(error, errors.RepositoryNotFoundError) or status == 401:
+                raise ModelLoadError(
+                    f"{self._repository} is neither a local path nor a repository on Hugging Face: "
+                    "check its spelling. A private one needs a valid HF_TOKEN"
+                ) from error
             raise ModelLoadError(f"cannot download {self._repository}: {error}") from error
 
 
-def _newest_copy(repository: str) -> CachedRevisionInfo | None:
+def _newest_copy(repository: str, revision: str | None) -> CachedRevisionInfo | None:
     try:
         cached = scan_cache_dir(constants.HF_HUB_CACHE).repos
     except errors.CacheNotFound:
         return None
     copies = (copy for repo in cached if repo.cache_id == f"model/{repository}" for copy in repo.revisions)
+    copies = (c for c in copies if not revision or revision in c.refs or c.commit_hash.startswith(revision))
     return max(copies, key=lambda copy: copy.last_modified, default=None)

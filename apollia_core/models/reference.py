@@ -1,4 +1,4 @@
-"""The three kinds of reference: a GGUF file, a folder, and a Hugging Face repository.
+"""The kinds of reference: a GGUF file, a folder, a Hugging Face repository, and another program's model.
 
 The hub client and the converter are imported only on a cache miss: both are slow to import.
 """
@@ -11,11 +11,11 @@ import re
 from pathlib import Path
 
 from apollia_core.errors import ModelLoadError
-from apollia_core.models import gguf_files
+from apollia_core.models import elsewhere, gguf_files
 from apollia_core.models.cache import Entry
+from apollia_core.models.hub_names import HubName
 
 _QUANTISED = re.compile(r"(.+):(\w[\w-]*)", re.DOTALL)
-_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def resolve(ref: str | os.PathLike[str], *, progress: bool = False) -> Path:
@@ -43,12 +43,44 @@ def _resolve(text: str, progress: bool) -> Path:
         return gguf_files.checked(path)
     if path.is_dir():
         return _from_folder(path, quantisation, progress)
-    if _REPOSITORY.fullmatch(name) and path.suffix.lower() != ".gguf":
-        return _from_hub(name, quantisation, progress)
+    hub = HubName.parse(text.strip())
+    if found := (hub and Entry("hub", *hub.folders).find(hub.label)) or elsewhere.find(text.strip()):
+        return found
+    # A mistyped path can look like a file of a repository.
+    if hub and not (hub.file and os.path.isdir(text.partition("/")[0])):
+        return _from_hub(hub, progress)
     raise ModelLoadError(
         f"no such file or folder: {name}. A model is a .gguf file, a folder of safetensors, "
-        "or owner/repo[:QUANT] on Hugging Face"
+        "owner/repo[:QUANT] on Hugging Face, or a name in `apollia-core list`"
     )
+
+
+def looks_like_reference(text: str) -> bool:
+    """For the command line, where a word may be a model or a question."""
+    path = Path(os.path.expanduser(match[1] if (match := _QUANTISED.fullmatch(text)) else text))
+    if text.lower().endswith(".gguf"):
+        return not re.search(r"\s", text) or os.path.isfile(path)
+    is_checkpoint = os.path.isdir(path) and any(f.suffix in (".gguf", ".safetensors") for f in path.iterdir())
+    return is_checkpoint or bool(HubName.parse(text) or elsewhere.find(text))
+
+
+def gguf_file(path: str | os.PathLike[str]) -> Path:
+    if not (file := Path(path).expanduser().absolute()).is_file():
+        raise ModelLoadError(f"no such file: {file}")
+    return gguf_files.checked(file)
+
+
+def projector_of(model: Path) -> Path | None:
+    """The image encoder that belongs to this model's file."""
+    if model.parent.name == "blobs":
+        return next((held.projector for held in elsewhere.held_models() if held.path == model), None)
+    is_download = "snapshots" in model.parts[-4:-2]
+    # A repository may keep each quantisation in a folder, and the projector above them.
+    for folder in model.parents[: 2 if is_download else 1]:
+        names = [path.name for path in folder.glob("*.[gG][gG][uU][fF]")]
+        if name := gguf_files.projector_among(names, model.name, is_one_model=is_download):
+            return folder / name
+    return None
 
 
 def _from_folder(folder: Path, quantisation: str | None, progress: bool) -> Path:
@@ -59,7 +91,7 @@ def _from_folder(folder: Path, quantisation: str | None, progress: bool) -> Path
         if path.is_file()
     }
     sizes = {name: status.st_size for name, status in files.items()}
-    if parts := gguf_files.choose(sizes, quantisation, where=str(folder)):
+    if parts := gguf_files.choose(sizes, quantisation, where=str(folder), is_one_model=False):
         return gguf_files.checked(folder / parts[0])
 
     # An edited checkpoint is another model.
@@ -81,19 +113,28 @@ def _from_folder(folder: Path, quantisation: str | None, progress: bool) -> Path
     return entry.find_or_build(quantisation, build)
 
 
-def _from_hub(repository: str, quantisation: str | None, progress: bool) -> Path:
-    entry = Entry("hub", *repository.lower().split("/"))
+def _from_hub(name: HubName, progress: bool) -> Path:
+    entry, quantisation = Entry("hub", *name.folders), name.quantisation
 
     def build() -> Path:
         from apollia_core.models.convert import check_supported, convert
         from apollia_core.models.hub import Snapshot
 
-        snapshot = Snapshot(repository, progress=progress)
-        if parts := gguf_files.choose(snapshot.sizes, quantisation, where=snapshot.description):
-            return gguf_files.checked(snapshot.download(parts) / parts[0])
+        snapshot = Snapshot(name.repository, name.revision, progress=progress)
+        if name.file and name.file not in snapshot.sizes:
+            offered = ", ".join(sorted(filter(gguf_files.is_model, snapshot.sizes))) or "no GGUF file"
+            raise ModelLoadError(f"{snapshot.description} has no {name.file}; it offers {offered}")
+        if parts := (
+            gguf_files.parts_of(name.file)
+            if name.file
+            else gguf_files.choose(snapshot.sizes, quantisation, where=snapshot.description)
+        ):
+            projector = gguf_files.projector_among(snapshot.sizes, parts[0])
+            return gguf_files.checked(snapshot.download([*parts, *filter(None, [projector])]) / parts[0])
+        files = snapshot.checkpoint_files()
         # Refuse before the weights are downloaded.
-        check_supported(snapshot.download(["config.json"]), quantisation)
-        folder = snapshot.download(snapshot.checkpoint_files())
-        return convert(folder, repository.partition("/")[2], quantisation, entry, progress=progress)
+        check_supported(snapshot.download([f for f in files if not f.endswith(".safetensors")]), quantisation)
+        model = name.repository.partition("/")[2]
+        return convert(snapshot.download(files), model, quantisation, entry, progress=progress)
 
-    return entry.find_or_build(quantisation, build)
+    return entry.find_or_build(name.label, build)

@@ -34,6 +34,15 @@ class _Token:
     score: float = 0.0
 
 
+def check_vocabulary(checkpoint: Checkpoint) -> None:
+    """Raises ValueError for a tokenizer that cannot be converted."""
+    tokenizer = checkpoint.settings("tokenizer.json")
+    if (kind := tokenizer["model"]["type"]) not in ("BPE", "WordPiece", "Unigram"):
+        raise ValueError(f"the tokenizer {kind} is not supported")
+    if kind == "BPE" and not tokenizer["model"].get("byte_fallback"):
+        _splitter(tokenizer)
+
+
 def write_vocabulary(checkpoint: Checkpoint, writer: gguf.GGUFWriter, *, padded_size: int = 0) -> int:
     """Returns the number of tokens, which is at least `padded_size`."""
     tokenizer = checkpoint.settings("tokenizer.json")
@@ -47,10 +56,8 @@ def write_vocabulary(checkpoint: Checkpoint, writer: gguf.GGUFWriter, *, padded_
         tokens = _sentencepiece(checkpoint, tokenizer, writer)
     elif model["type"] == "WordPiece":
         tokens = _wordpiece(tokenizer, writer)
-    elif model["type"] == "Unigram":
-        tokens = _unigram(tokenizer, writer)
     else:
-        raise ValueError(f"the tokenizer {model['type']} is not supported")
+        tokens = _unigram(tokenizer, writer)
 
     for added in tokenizer["added_tokens"]:
         if added["id"] not in tokens or tokens[added["id"]].kind != TokenType.UNKNOWN:
@@ -100,13 +107,17 @@ def _steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
         yield stage
 
 
-def _byte_level(tokenizer: dict[str, Any], writer: gguf.GGUFWriter) -> dict[int, _Token]:
+def _splitter(tokenizer: dict[str, Any]) -> str:
     steps = _steps(tokenizer["pre_tokenizer"])
     splitter = tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in steps)
     if splitter not in _SPLITTERS:
         raise ValueError(f"its tokenizer splits text in a way that is not supported: {splitter}")
+    return _SPLITTERS[splitter]
+
+
+def _byte_level(tokenizer: dict[str, Any], writer: gguf.GGUFWriter) -> dict[int, _Token]:
     writer.add_tokenizer_model("gpt2")
-    name = _SPLITTERS[splitter]
+    name = _splitter(tokenizer)
     # Both split alike, but "llama-bpe" takes a word that is in the vocabulary whole, without merging.
     if name == "llama-bpe" and not tokenizer["model"].get("ignore_merges"):
         name = "dbrx"

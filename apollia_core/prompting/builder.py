@@ -7,10 +7,12 @@ import re
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
-from apollia_core.errors import ContextOverflow, ModelLoadError
+from apollia_core.errors import ContextOverflow, ModelLoadError, UnsupportedContent
+from apollia_core.lanes import stop_if_cancelled
 from apollia_core.libllama.model import Model
 from apollia_core.libllama.vocabulary import Vocabulary
 from apollia_core.prompting.chat_format import ChatFormat
+from apollia_core.prompting.pictures import PLACEHOLDER, Pictures, Segment, with_placeholders
 from apollia_core.prompting.profiles import Profile, find_profile
 from apollia_core.prompting.recognition import recognise
 from apollia_core.prompting.schema_prompt import reply_instruction, with_instruction
@@ -44,6 +46,7 @@ class Prompt:
     begun: str = ""  # the text of a last message of the assistant's, which the reply continues
     thinking_budget: int | None = None
     end_of_thought: list[int] = field(default_factory=list)  # the tokens to add when that is spent
+    segments: tuple[Segment, ...] = ()  # where its images are
 
 
 class PromptBuilder:
@@ -56,7 +59,9 @@ class PromptBuilder:
         context_length: int,
         dialect: str | Dialect | None = None,
         profile: str | Profile | None = None,
+        pictures: Pictures | None = None,
     ) -> None:
+        self._pictures = pictures
         self._vocabulary = vocabulary
         self._tokeniser = Tokeniser(vocabulary)
         self._context_length = context_length
@@ -86,6 +91,11 @@ class PromptBuilder:
         else:
             logger.info("%s has no known way to call tools; using a tool prompt", model.path)
 
+    @property
+    def tool_format(self) -> str:
+        chat = self._tool_chat
+        return chat.dialect.name if chat.is_recognised else f"{chat.dialect.name}, taught by a tool prompt"
+
     def build(self, request: Request) -> Prompt:
         if request.raw_prompt is not None:
             return self._raw(request.raw_prompt)
@@ -96,7 +106,7 @@ class PromptBuilder:
     def preview(self, request: Request) -> PromptPreview:
         """Even of a prompt that is too long to run."""
         text, prompt = self._render(request, is_run=False)
-        return PromptPreview(self._tokeniser.unguarded(text), prompt.tokens)
+        return PromptPreview(PLACEHOLDER.sub("<image>", self._tokeniser.unguarded(text)), prompt.tokens)
 
     def tokenize(self, text: str, special: bool, add_bos: bool) -> list[int]:
         _check_countable(len(text))
@@ -124,6 +134,7 @@ class PromptBuilder:
     def _render(self, request: Request, *, is_run: bool = True) -> tuple[str, Prompt]:
         tools = [[tool.name, tool.description, tool.input_schema] for tool in request.tools]
         messages = [{k: v for k, v in m.items() if k != "provider_state"} for m in request.messages]
+        messages, files = with_placeholders(messages)
         schema = request.schema if request.describe_schema else None
         choices = request.pattern.choices if request.pattern and request.describe_schema else ()
         characters = weight([messages, tools, schema, choices], 1 << 40)
@@ -156,11 +167,10 @@ class PromptBuilder:
             reasoning_open = may_reason = False
             if dialect.answer_header:  # The answer has no further header, and so no call.
                 dialect = replace(dialect, syntaxes=(), answer_header="")
-        if (lead := chat.profile.answer_lead) and text.endswith(lead):
-            # Its last line break is a token of its own once a word follows it.
-            tokens = self._tokeniser.tokenize(text[:-1]) + self._vocabulary.tokenize_continuation(text[-1])
-        else:
-            tokens = self._tokeniser.tokenize(text)
+        # A lead's last line break is a token of its own once a word follows it.
+        tail = text[-1:] if (lead := chat.profile.answer_lead) and text.endswith(lead) else ""
+        tokens, segments = self._tokens(text.removesuffix(tail), files, is_run)
+        tokens += self._vocabulary.tokenize_continuation(tail) if tail else []
         if not tokens:
             raise ValueError("the model's chat template gives an empty prompt for these messages")
 
@@ -178,7 +188,25 @@ class PromptBuilder:
             begun=request.messages[-1]["content"] if begun and begun.text else "",
             thinking_budget=budget if is_budgeted else None,
             end_of_thought=self._tokeniser.tokenize(end_of_thought, continues=True) if is_budgeted else [],
+            segments=segments,
         )
+
+    def _tokens(self, text: str, files: list[str], is_run: bool) -> tuple[list[int], tuple[Segment, ...]]:
+        first, *rest = PLACEHOLDER.split(text) if files else [text]
+        tokens, segments = self._tokeniser.tokenize(first), []
+        for number, following in zip(rest[::2], rest[1::2], strict=True):
+            if not self._pictures:
+                raise UnsupportedContent(
+                    "this local model reads text only: it has no projector file. Use a vision model, name "
+                    "its file with projector=, or send images to another backend"
+                )
+            stop_if_cancelled()
+            if is_run:
+                self.check_length(len(tokens))
+            segments.append(Segment(len(tokens), self._pictures.get(files[int(number)])))
+            tokens += segments[-1].picture.tokens
+            tokens += self._tokeniser.tokenize(following, bos=False)
+        return tokens, tuple(segments)
 
     def anchors(self, request: Request, prompt: Prompt) -> tuple[int, ...]:
         """The end of the system prompt and tools, wherever the template puts them, and of a user's turn."""

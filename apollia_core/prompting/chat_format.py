@@ -28,6 +28,7 @@ class ChatFormat:
     dialect: Dialect = FALLBACK
     is_recognised: bool = False
     wants_json_text: bool = False  # for a call's arguments, in place of a mapping
+    wants_blocks: bool = False  # for a message's content, in place of text
     can: Abilities = field(default_factory=Abilities)
     profile: Profile = field(default_factory=Profile)
 
@@ -108,6 +109,8 @@ class ChatFormat:
             if turn.role == "tool":
                 call_id = ids.get(turn.call_id, turn.call_id)
                 message |= {"tool_call_id": call_id, "name": turn.name, "is_error": turn.is_error}
+            if self.wants_blocks:
+                message["content"] = [{"type": "text", "text": message["content"]}]
             yield message
 
     def call_id(self, call: ToolCall, index: int) -> str:

@@ -85,6 +85,9 @@ def _with_calls(
     """How the template shows tools, calls and results."""
     candidates = list(DIALECTS.values()) if dialect is None else [find_dialect(dialect)]
     chat = ChatFormat(template)
+    if _QUESTION.text not in _try(chat, [_QUESTION], ()):
+        in_blocks = replace(chat, wants_blocks=True)
+        chat = in_blocks if _QUESTION.text in _try(in_blocks, [_QUESTION], ()) else chat
     can = Abilities(tools=_TOOL.description in _try(chat, [_QUESTION]))
     chat = replace(chat, can=can)
     if found := _by_written_call(chat, candidates):

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from apollia_core.errors import UnsupportedContent
 from apollia_core.types import Message, ToolCall
 
 
@@ -21,8 +20,6 @@ class Turn:
 
     @classmethod
     def of(cls, message: Message) -> Turn:
-        if not isinstance(message["content"], str):
-            raise UnsupportedContent("the local backend reads text only: send images to another backend")
         return cls(
             message["role"],
             message["content"],

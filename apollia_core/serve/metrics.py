@@ -20,6 +20,7 @@ _COUNTERS = {
     "drafted_tokens": "Tokens guessed ahead.",
     "accepted_draft_tokens": "Tokens guessed right.",
     "forward_passes": "Batches evaluated.",
+    "encoded_images": "Images that the vision encoder read.",
     "preemptions": "Requests set aside for lack of cache.",
 }
 _GAUGES = {

@@ -100,7 +100,12 @@ class DiskCache:
             for path, stored in list(self._entries.items())
             if (length := common_length(stored, tokens)) == len(stored) or self._context.can_rewind
         ]
-        return max(matches, default=(0, None))
+        length, best = max(matches, default=(0, None))
+        # Two images can begin with the same ids by chance. One image never parts from itself.
+        if best and length < min(len(tokens), len(self._entries.get(best, ()))):
+            while length and tokens[length] < 0 and tokens[length - 1] < 0:
+                length -= 1
+        return length, best
 
     def _read(self, path: Path, tokens: array[int]) -> State | None:
         with suppress(OSError, ValueError, struct.error), path.open("rb") as file:

@@ -17,7 +17,7 @@ from apollia_core.harness.loop.turn import INTERRUPTED, Turn
 from apollia_core.harness.toolbox import Selection
 from apollia_core.harness.tools.functions import from_function
 from apollia_core.harness.tools.offload import RESULT_LIMIT, SMALLEST_LIMIT, read_output
-from apollia_core.harness.tools.results import as_text, encodable
+from apollia_core.harness.tools.results import as_text, encodable, with_images_apart
 from apollia_core.harness.tools.tool import (
     InvalidArguments,
     Invocation,
@@ -50,6 +50,7 @@ class Runner:
         advice: Advice,
         timeout: float | None,
         offload_above: int | None,
+        backend: str | None,
     ) -> None:
         if approve is None and (
             names := [name for name, tool in selection.tools.items() if tool.unannotated]
@@ -60,6 +61,8 @@ class Runner:
                 '(False for none; "dangerous" in mcp.json)'
             )
         self._ctx = ctx
+        self._backend = backend
+        self.shows_images = True  # until the model has refused one
         self._selection = selection
         self._outputs = outputs
         self._approve = approve
@@ -132,9 +135,10 @@ class Runner:
         ctx.events.emit(ToolCalled(turn.step, call))
         started = time.perf_counter()
         try:
-            content, is_error, advice = as_text(await self._call(turn, index)), False, ""
+            result, images = with_images_apart(await self._call(turn, index))
+            content, is_error, advice = as_text(result), False, ""
         except ToolError as error:
-            is_error, (content, advice) = True, self._explain(call, error)
+            images, is_error, (content, advice) = (), True, self._explain(call, error)
         content = ctx.secrets.redact(content)
         if len(content) > longest or (not content.isascii() and len(content.encode()) > longest):
             try:
@@ -145,7 +149,10 @@ class Runner:
                 content, is_error = f"the tool ran, but its long result could not be saved: {error}", True
         turn.answer(index, content, is_error=is_error, advice=advice)
         seconds = time.perf_counter() - started
-        ctx.events.emit(ToolReturned(turn.step, call, turn.results[index]["content"], is_error, seconds))
+        content = turn.results[index]["content"]
+        if images and self.shows_images and ctx.llm.takes_images(self._backend):
+            content = turn.show(index, images)
+        ctx.events.emit(ToolReturned(turn.step, call, content, is_error, seconds))
 
     async def _call(self, turn: Turn, index: int) -> object:
         call = turn.calls[index]
@@ -160,7 +167,7 @@ class Runner:
                     raise _NotRun("not run: the user did not approve this call. Say that it was not done.")
             turn.answer(index, INTERRUPTED)  # From here on it must not be resumed.
         earlier = self._timed_out.pop(_identity(call), None) if self._timed_out else None
-        invocation = earlier or Invocation(call.arguments)
+        invocation = earlier or Invocation(call.arguments, call_id=call.id)
         invocation.on_progress = lambda *news: self._ctx.events.emit(ToolProgress(turn.step, call, *news))
         try:
             return await self._ctx.tools.run(tool, invocation, self._timeout)

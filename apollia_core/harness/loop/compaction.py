@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias
 
+from apollia_core.backends.images import text_of
 from apollia_core.errors import BackendError, ContextOverflow
 from apollia_core.harness.loop.conversation import Checked, Conversation
 from apollia_core.llm.estimates import message_tokens, tool_tokens
@@ -80,6 +81,19 @@ class Window:
         """Remove the last messages, for others to take their place."""
         del self._conversation.transcript[-count:]
         self._replace(Normalised(self.messages[:-count]))
+
+    def drop_result_images(self) -> bool:
+        """Name the images of tools' results as not shown, and say whether there were any."""
+
+        def named(message: Message) -> Message:
+            if message["role"] != "tool" or isinstance(message["content"], str):
+                return message
+            return message | {"content": text_of(message["content"])}
+
+        if (messages := Normalised(map(named, self.messages))) == self.messages:
+            return False
+        self._replace(messages)
+        return True
 
     def offer(self, tools: Sequence[ToolSpec]) -> None:
         self._tool_weight = tool_tokens(tools)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Mapping
-from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast, overload
 
 from apollia_core.errors import IncompleteOutput, StepLimitReached
 from apollia_core.harness.ctx import Ctx
@@ -22,12 +22,14 @@ from apollia_core.harness.toolbox import DEFAULT_TIMEOUT, ToolSource
 from apollia_core.harness.tools.tool import in_thread
 from apollia_core.llm.request import Options
 from apollia_core.llm.schema import output_schema
+from apollia_core.tracing import traced
 from apollia_core.types import Default, LlmResponse
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
 Model = TypeVar("Model", bound="BaseModel")
+Function = TypeVar("Function", bound=Callable[..., Awaitable[Any]])
 
 Task: TypeAlias = str | list[Any] | None
 
@@ -41,12 +43,24 @@ _ASK_FOR_JSON = "Now give your final answer as JSON."
 _ASK_AGAIN = "Your answer was not accepted: {}\nCorrect it, and give the whole JSON again."
 
 
+def _as_span(task: Function) -> Function:
+    @wraps(task)
+    async def run(ctx: Ctx, *arguments: Any, **options: Any) -> Any:
+        with traced("invoke_agent", "", str) as span:
+            if span:
+                span.set({"provider.name": "apollia_core"})
+            return await task(ctx, *arguments, **options)
+
+    return cast(Function, run)
+
+
 @overload
 async def react(ctx: Ctx, system: str, user: Task, *, schema: None = None, **options: Any) -> str: ...
 @overload
 async def react(ctx: Ctx, system: str, user: Task, *, schema: type[Model], **options: Any) -> Model: ...
 @overload
 async def react(ctx: Ctx, system: str, user: Task, *, schema: Mapping[str, Any], **options: Any) -> Any: ...
+@_as_span
 async def react(
     ctx: Ctx,
     system: str,
@@ -97,6 +111,7 @@ async def react(
         advice=advice,
         timeout=tool_timeout,
         offload_above=offload_above,
+        backend=options.get("backend"),
     )
     if missing := ctx.offload.missing(history.outputs):
         await in_thread(partial(ctx.offload.restore, missing))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import aclosing
 from typing import Unpack
 
-from apollia_core.errors import BackendError, ContextOverflow, IncompleteOutput
+from apollia_core.errors import BackendError, ContextOverflow, IncompleteOutput, UnsupportedContent
 from apollia_core.harness.ctx import Ctx
 from apollia_core.harness.events import Compacted, StepFinished, StepStarted
 from apollia_core.harness.loop.calls import Runner
@@ -41,10 +41,11 @@ class Stepper:
             window.offer(self._offered)
         while window.limit and window.tokens > window.limit and await self._compact(step, urgent=False):
             pass
-        self._ctx.events.emit(StepStarted(step))
+        options = {**self._options, **options, "tools": self._offered}
+        self._ctx.events.emit(StepStarted(step, window.messages, options))
         while True:
             try:
-                response = await self._reply(step, {**self._options, **options, "tools": self._offered})
+                response = await self._reply(step, options)
                 break
             except ContextOverflow as overflow:  # The estimate was low, or the context's size unknown.
                 if overflow.prompt_tokens:
@@ -53,6 +54,11 @@ class Stepper:
                 window.limit = min(window.limit or limit, limit)
                 if not await self._compact(step, urgent=True):
                     raise
+            except UnsupportedContent as error:  # A tool's screenshot must not end the task.
+                if not window.drop_result_images():
+                    raise
+                self._runner.shows_images = False
+                self._ctx.logger.warning("The images that tools return are only named: %s", error)
         window.calibrate(response.usage.prompt_tokens)
         self._ctx.events.emit(StepFinished(step, response))
         if response.stop_reason == "refusal":

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
+from apollia_core.backends.images import NOT_SHOWN
 from apollia_core.harness.tools.results import encodable
 from apollia_core.types import LlmResponse, Message, ToolCall
 
@@ -72,6 +73,14 @@ class Turn:
         self.results[index] = _result(
             self.calls[index], f"{content}\n{advice}" if advice else content, is_error
         )
+
+    def show(self, index: int, images: Sequence[dict[str, Any]]) -> str:
+        """Add images to a result that names them. Returns its text."""
+        result = self.results[index]
+        text: str = result["content"].replace(NOT_SHOWN, "[image]", len(images))
+        result["content"] = [{"type": "text", "text": text}, *images]
+        self._contents[index] += repr([hash(image["source"]["data"]) for image in images])
+        return text
 
     def postpone(self, index: int) -> None:
         self.answer(index, WAITING)

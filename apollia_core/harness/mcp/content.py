@@ -1,12 +1,15 @@
-"""An MCP tool's result as text."""
+"""An MCP tool's result as text and images."""
 
 from __future__ import annotations
 
 import json
+from contextlib import suppress
+from typing import Any
 
 from mcp import types
 
 from apollia_core.harness.tools.tool import Output, ToolError
+from apollia_core.llm.content import image_from_base64
 
 
 def output_of(result: types.CallToolResult) -> Output:
@@ -17,7 +20,13 @@ def output_of(result: types.CallToolResult) -> Output:
         text = "\n".join([*filter(None, parts), json.dumps(structured, ensure_ascii=False)])
     if result.is_error:
         raise ToolError(text or "the tool failed")
-    return Output(text, content or text, structured)
+    return Output(text, content or text, structured, tuple(filter(None, map(_image, result.content))))
+
+
+def _image(block: types.ContentBlock) -> dict[str, Any] | None:
+    with suppress(ValueError):  # One that no backend could read stays a name.
+        return image_from_base64(block.data) if isinstance(block, types.ImageContent) else None
+    return None
 
 
 def _repeats(structured: object, parts: list[str]) -> bool:
@@ -39,7 +48,7 @@ def _parsed(text: str) -> object:
 
 
 def _text(block: types.ContentBlock) -> str:
-    """A tool result holds text only, so other content is named in its place."""
+    """Other content than text is named in its place."""
     match block:
         case types.TextContent(text=text):
             return text

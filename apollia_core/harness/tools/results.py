@@ -10,9 +10,32 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
+from apollia_core.backends.images import NOT_SHOWN
 from apollia_core.harness.tools.tool import Output, ToolCrashed
 
 _ADDRESS_OR_CUT = re.compile(r"\bat 0x[0-9a-fA-F]+|\.\.\.|…")
+
+
+def with_images_apart(result: object) -> tuple[object, Sequence[dict[str, Any]]]:
+    """A function returns an image as a block, alone or in a list with text."""
+    if isinstance(result, Output):
+        return result, result.images
+    items: Sequence[Any] = result if isinstance(result, list | tuple) else [result]
+    if not (images := list(filter(_is_image, items))):
+        return result, ()
+    return "\n".join(NOT_SHOWN if _is_image(item) else as_text(_unwrapped(item)) for item in items), images
+
+
+def _is_image(item: Any) -> bool:
+    """Inline only. Data that merely has this shape must not make anything fetch a URL."""
+    match item:
+        case {"type": "image", "source": {"type": "base64", "media_type": str(), "data": str()}}:
+            return True
+    return False
+
+
+def _unwrapped(item: Any) -> Any:
+    return item["text"] if isinstance(item, dict) and item.keys() == {"type", "text"} else item
 
 
 def as_text(result: object) -> str:

@@ -43,6 +43,7 @@ class Invocation:
     arguments: dict[str, Any]
     on_progress: Progress = lambda done, total, message: None
     ctx: object = None  # for a function that asks for it
+    call_id: str | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _results: list[Any] = field(default_factory=list)
 
@@ -75,6 +76,7 @@ class Output:
     text: str
     content: str
     structured: Any = None
+    images: tuple[dict[str, Any], ...] = ()  # `text` names each as not shown.
 
 
 async def in_thread(work: Callable[[], T]) -> T:
