@@ -28,6 +28,7 @@ EMBEDDERS = [
 ]
 RERANKERS = ["cross-encoder/mmarco-mMiniLMv2-L12-H384-v1", "cross-encoder/ms-marco-MiniLM-L6-v2"]
 MAX_LOGIT_ERROR = 0.05
+MAX_LOGPROB_ERROR = 0.02
 PREFIXES = {"intfloat/e5-small-v2": {"query": "query: ", "document": "passage: "}}  # From its model card.
 MIN_COSINE = 0.999
 MAX_DIVERGENCE = 0.1  # Nats a token, between four-bit weights and the originals.
@@ -131,6 +132,21 @@ def reference_chat(name):
         )
         case["reply"] = tokenizer.decode(output[0, prompt.shape[1] :], skip_special_tokens=True)
     return {"cases": cases, "tokens": reference_tokens(tokenizer)}
+
+
+def reference_logprobs(name, cases):
+    """For each prompt and reply, the log probabilities of the tokens that are asked about at each place."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model, results = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), []
+    for prompt, places in cases:
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt + [ids[0] for ids in places]])).logits[
+                0, len(prompt) - 1 : -1
+            ]
+        results += logits.log_softmax(1).gather(1, torch.tensor(places)).tolist()
+    return results
 
 
 def reference_large(name, logits_file):
@@ -284,6 +300,32 @@ def check_chat(name, reference):
     return all(passed) and same == len(cases)
 
 
+def check_logprobs(name, reference):
+    """In prose, and under a grammar, where tokens are forced and drafted."""
+    import numpy as np
+
+    from apollia_core import Runtime
+
+    calls = [(messages, {}) for messages in CONVERSATIONS[:4]]
+    calls += [([QUESTION], {"schema": TOOLS[0]["function"]["parameters"]})]
+    calls += [([QUESTION], {"choices": ["It is sunny in Besançon.", "It rains."]})]
+    cases, ours = [], []
+    with Runtime(f"{name}:F16", context_length=1024) as runtime:
+        for messages, options in calls:
+            prompt = runtime.blocking.preview(messages, **options).tokens
+            reply = runtime.blocking.complete(
+                messages, temperature=0, max_tokens=NEW_TOKENS, top_logprobs=3, **options
+            )
+            cases.append((prompt, [[each.id for each in (token, *token.top)] for token in reply.logprobs]))
+            ours += [[each.logprob for each in (token, *token.top)] for token in reply.logprobs]
+    errors = np.abs(np.array(ours) - reference(reference_logprobs, name, cases))
+    print(
+        f"{name}: over {len(ours)} tokens, log probabilities differ by at most {errors[:, 0].max():.4f}, "
+        f"and those of the three likeliest by {errors.max():.4f}"
+    )
+    return errors.max() <= MAX_LOGPROB_ERROR
+
+
 def check_large(name, reference):
     import numpy as np
 
@@ -382,6 +424,7 @@ def main():
     parser.add_argument("--reference-python", default=sys.executable, help="has torch and transformers")
     parser.add_argument("--tiny", action="store_true", help="each architecture's logits, on random weights")
     parser.add_argument("--chat", nargs="*", default=[], help="repositories or folders: replies at F16")
+    parser.add_argument("--logprobs", nargs="*", default=[], help="likewise: log probabilities at F16")
     parser.add_argument("--large", nargs="*", default=[], help="likewise: prompts, and one pass at Q4_K_M")
     parser.add_argument("--embedders", nargs="*", default=[], help="likewise: vectors")
     parser.add_argument("--rerankers", nargs="*", default=[], help="likewise: a cross-encoder's logits")
@@ -391,9 +434,9 @@ def main():
         function, *arguments = options.as_reference
         print(json.dumps(globals()[function](*arguments)))
         return 0
-    if not (options.tiny or options.chat or options.large or options.embedders or options.rerankers):
+    if not any(value for name, value in vars(options).items() if name != "reference_python"):
         options.tiny, options.chat, options.embedders = True, CHAT_MODELS, EMBEDDERS
-        options.rerankers = RERANKERS
+        options.rerankers, options.logprobs = RERANKERS, CHAT_MODELS
 
     def reference(function, *arguments):
         call = json.dumps([function.__name__, *arguments])
@@ -402,6 +445,7 @@ def main():
 
     passed = [check_tiny(reference)] if options.tiny else []
     passed += [check_chat(name, reference) for name in options.chat]
+    passed += [check_logprobs(name, reference) for name in options.logprobs]
     passed += [check_large(name, reference) for name in options.large]
     passed += [check_embedder(name, reference) for name in options.embedders]
     passed += [check_reranker(name, reference) for name in options.rerankers]

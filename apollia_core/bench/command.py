@@ -23,6 +23,7 @@ SUITES = {
     "kernels": "Bare forward passes in each weight format, against llama-bench.",
     "neighbours": "Short requests beside slow or malformed ones.",
     "restart": "The first token after a restart, with the prefix cache on disk.",
+    "images": "Questions about a picture, beside llama-server.",
     "gpu": "64 sampled streams, for a GPU.",
     "stream": "TokenStream against anyio's memory stream.",
     "accuracy": "Tool calls on the Berkeley Function Calling Leaderboard's cases.",

@@ -49,7 +49,8 @@ _SMOLLM3 = Profile(
     result=_TAGGED,  # Its template shows a result as the user's words, and it then repeats its call.
     error=_TAGGED,
     # It takes each result for a new conversation: it stops after one call, and gives up after an error.
-    after_results="Now continue with my request: $request",
+    after_results="My request was: $request\n"
+    "If it needs another call, make it now. Otherwise answer in plain text.",
     # When it reasons, it reads its tool prompt as an order to put the call in its answer again.
     after_reasoned_results="That call is done, so do not write it again. "
     "If you now have what I asked for, answer in plain text. If not, make the next call.",

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import select
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from PIL import Image
 
 from apollia_core import ToolCall
 from apollia_core.cli import main
@@ -95,6 +97,58 @@ def test_standard_input_is_read_as_windows_saves_it_and_up_to_a_limit(scripted, 
     assert result.exit_code == 1 and "more than 10 characters" in result.stderr and not backend.requests
 
 
+def test_piped_text_joins_the_question(scripted):
+    _, backend = scripted(["Yes."], "run", "Is", "it French?", input="Un café.\n")
+    assert backend.requests[0].messages[-1]["content"] == "Un café.\n\nIs it French?"
+
+
+def test_the_model_may_be_an_argument_and_the_prompt_can_be_shown(chat_model):
+    options = ["--temperature", "0", "--max-tokens", "12", "--show-prompt", "--no-think"]
+    result = CliRunner().invoke(main, ["run", str(chat_model), "What is the capital of France?", *options])
+    assert (
+        "Paris" in result.stdout
+        and "<|im_start|>user\nWhat is the capital of France?<|im_end|>" in result.stderr
+    )
+
+
+def test_flags_for_thinking_a_schema_and_images(scripted):
+    Image.new("RGB", (2, 2)).save("a.png")
+    Path("schema.json").write_text('{"type": "object", "required": ["n"]}', "utf-8-sig")
+    result, backend = scripted(
+        ["{}", '{"n": 1}'], "run", "Count.", "--schema", "schema.json", "--think", "-i", "a.png"
+    )
+    assert (result.stdout, backend.requests[0].thinking) == ('{"n": 1}\n', True)
+    assert [block["type"] for block in backend.requests[0].messages[1]["content"]] == ["image", "text"]
+    assert "not valid JSON" in scripted([], "run", "Count.", "--schema", "{")[0].stderr
+
+
+def test_chat_refuses_unknown_commands_and_saves_and_resumes(scripted):
+    lines = '/byee\n/save tools.py\n"""One\n\n two"""\n/etc/hosts is?\n/save a.json\n/bye\nunread\n'
+    result, backend = scripted(["A.", "B."], "chat", "--session", "b.json", input=lines)
+    assert "/byee is not a command" in result.stderr and "def colour" in Path("tools.py").read_text()
+    assert [request.messages[-1]["content"] for request in backend.requests] == [
+        "One\n\n two",
+        "/etc/hosts is?",
+    ]
+    for arguments, lines in ((["--session", "b.json"], "More\n"), ([], "/load a.json\nMore\n")):
+        assert len(scripted(["C."], "chat", *arguments, input=lines)[1].requests[0].messages) == 6
+
+
+def test_version_list_and_show(tool_model, embedding_model):
+    def output(*arguments):
+        return CliRunner().invoke(main, arguments, catch_exceptions=False).stdout
+
+    assert re.fullmatch(r"apollia-core \d+\.\d+\.\S+\n", output("--version"))
+    assert re.search(r"ibm-granite/granite-4.0-350m:Q8_0 +379 MB", output("list"))
+    shown = dict(line.split(None, 1) for line in output("show", str(tool_model)).splitlines())
+    assert (shown["dialect"], shown["context"], "Q8_0" in shown["kernels"]) == (
+        "hermes",
+        "32,768 tokens",
+        True,
+    )
+    assert "top_k 40" in shown["sampling"] and "dimensions    384" in output("show", str(embedding_model))
+
+
 def test_printable_keeps_text_and_layout():
     assert printable("é北🙂\tx\r\n\x9b\u202e\x00") == "é北🙂\tx\n\\x9b\\u202e\\x00"
 
@@ -128,14 +182,16 @@ from apollia_core.testing import ScriptedBackend
 fcntl.ioctl(0, termios.TIOCSCTTY)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 erase = ToolCall("2", "erase", {})
-backend = ScriptedBackend([ToolCall("1", "stall", {}), erase, erase, "Still here."])
+backend = ScriptedBackend([ToolCall("1", "stall", {}), erase, erase, "Still here.", "Pasted.", "Typed."])
 session.Runtime = lambda *_, **__: Runtime(backends={"s": backend})
-main(["chat", "--config", "empty.toml", "--tools", "tools.py"])
+main(["chat", "--config", "empty.toml", "--tools", "tools.py"], standalone_mode=False)
+assert [request.messages[-1]["content"] for request in backend.requests[-2:]] == ["a\\nb\\nc", "d\\ne"]
 """
 
 
 @pytest.mark.usefixtures("scripted")
-def test_ctrl_c_in_a_terminal_stops_the_turn_and_not_the_program():
+def test_in_a_terminal_ctrl_c_stops_the_turn_and_a_paste_is_one_message(monkeypatch):
+    monkeypatch.setenv("APOLLIA_CACHE", "cache")
     terminal, child_side = pty.openpty()
     ends = dict.fromkeys(["stdin", "stdout", "stderr"], child_side)
     process = subprocess.Popen([sys.executable, "-c", CHAT], start_new_session=True, **ends)
@@ -147,20 +203,24 @@ def test_ctrl_c_in_a_terminal_stops_the_turn_and_not_the_program():
             assert select.select([terminal], [], [], 20)[0], screen
             screen += os.read(terminal, 4096)
         screen = screen.partition(expected)[2]
-        time.sleep(0.2)  # readline misses a signal that comes between its prompt and its wait for a key.
+        time.sleep(0.2)  # A signal that comes between a prompt and its wait for a key is missed.
         os.write(terminal, keys)
 
     try:
-        after(b"> ", b"Wait.\n")
+        after(b">", b"Wait.\n")
         after(b"stall()", b"\x03")  # in a tool
-        after(b"> ", b"\x03")  # at the prompt
-        after(b"> ", b"Erase.\n")
+        after(b">", b"\x03")  # at the prompt
+        after(b">", b"Erase.\n")
         after(b"[y/N]", b"\x03")  # at a question
         after(b"Interrupted", b"Erase.\n")
         after(b"[y/N]", b"y\n")
         after(b"all gone", b"")
         after(b"Still here.", b"")
-        after(b"> ", b"\x04")
+        after(b">", b"\x1b[200~a\rb\rc\x1b[201~\r")  # as terminals mark a paste
+        after(b"Pasted.", b"")
+        after(b">", b"d\re\r")  # and as some do not
+        after(b"Typed.", b"")
+        after(b">", b"\x04")
         assert process.wait(30) == 0
     finally:
         process.kill()

@@ -38,7 +38,9 @@ async def call_tool(ctx, params):
         case "refuse":
             return text("out of stock", is_error=True)
         case "photo":
-            return types.CallToolResult(content=[types.ImageContent(data="AAAA", mime_type="image/png")])
+            return types.CallToolResult(
+                content=[types.ImageContent(data="iVBORw0KGgo=", mime_type="image/png")]
+            )
         case "hang":
             await anyio.sleep_forever()
         case "die":

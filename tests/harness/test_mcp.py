@@ -230,3 +230,10 @@ async def test_an_sse_server_works(scripted, anyio_backend):
         ctx, _ = scripted(tools=[McpServer(address.replace("/mcp", "/sse"), sse=True)])
         async with ctx:
             assert (await ctx.tools.call("count", {"table": "t"}))["content"] == "3"
+
+
+async def test_a_servers_image_reaches_a_model_that_can_see(scripted, shop):
+    ctx, backend = scripted([call("photo"), "done"])
+    backend.takes_images = True
+    await react(ctx, "s", "u", tools=[shop])
+    assert [block["type"] for block in results(backend)[0]["content"]] == ["text", "image"]

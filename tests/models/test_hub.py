@@ -14,6 +14,8 @@ from apollia_core.errors import ModelLoadError
 from apollia_core.libllama.model import Model
 from apollia_core.models import resolve
 from apollia_core.models.gguf_files import choose
+from apollia_core.models.inventory import models_here, remove
+from apollia_core.models.reference import projector_of
 from tests.models.tiny import split, write_checkpoint
 
 COMMIT = "a" * 40
@@ -23,6 +25,10 @@ REPOSITORY = "owner/tiny"
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
+        if "misspelt" in path:  # as the hub answers someone who is not signed in
+            return self.reply(401, b"{}", {"X-Error-Message": "Invalid username or password."})
+        if "/revision/" in path and not path.endswith("/v2"):
+            return self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
         if REPOSITORY not in path:
             return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         hub.requests.append(path)
@@ -171,6 +177,39 @@ def test_an_unsupported_architecture_is_refused_before_its_weights_are_downloade
     with pytest.raises(ModelLoadError, match=message):
         resolve(REPOSITORY)
     assert not any("safetensors" in request for request in hub.requests)
+
+
+def test_an_unsupported_tokenizer_is_refused_before_the_weights_are_downloaded(hub):
+    write_checkpoint(hub.folder)
+    tokenizer = json.loads((hub.folder / "tokenizer.json").read_text())
+    tokenizer["pre_tokenizer"] = {"type": "Split", "pattern": {"Regex": "as Tekken does"}}
+    (hub.folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with pytest.raises(ModelLoadError, match="splits text"):
+        resolve(REPOSITORY)
+    assert not any(request.endswith(".safetensors") for request in hub.requests)
+
+
+def test_a_file_a_revision_and_a_projector_are_fetched_listed_and_removed(gguf_hub):
+    (gguf_hub.folder / "mmproj-F16.gguf").write_bytes(b"GGUF")
+    path = resolve(f"https://huggingface.co/{REPOSITORY}/blob/main/tiny-Q4_0.gguf")
+    assert (path.name, projector_of(path).name) == ("tiny-Q4_0.gguf", "mmproj-F16.gguf")
+    split_model = resolve(f"hf.co/{REPOSITORY}@v2:F16")
+    assert any(request.endswith("/revision/v2") for request in gguf_hub.requests)
+    assert projector_of(split_model) == projector_of(path)
+    names = [held.name for held in models_here() if held.holder == "downloaded"]
+    assert names == [f"{REPOSITORY}/tiny-Q4_0.gguf", f"{REPOSITORY}@v2:F16"]
+    assert list(map(resolve, names)) == [path, split_model]
+    for name, cause in (("@v3", "no such branch"), ("/other.gguf", "has no other.gguf")):
+        with pytest.raises(ModelLoadError, match=cause):
+            resolve(REPOSITORY + name)
+    content = path.resolve()
+    assert remove(REPOSITORY) > 1000 and not content.exists() and split_model.exists()
+
+
+def test_a_misspelt_name_is_not_blamed_on_a_password(hub):
+    with pytest.raises(ModelLoadError, match="check its spelling") as raised:
+        resolve("owner/misspelt")
+    assert "password" not in str(raised.value)
 
 
 def test_unknown_and_empty_repositories(hub):

@@ -160,10 +160,7 @@ def test_an_unknown_family_may_chain_calls_and_make_small_talk(prompt):
 def test_smollm3_sees_tagged_results_and_its_tools_outlast_midnight(sources, prompt, monkeypatch):
     name = "HuggingFaceTB/SmolLM3-3B"
     today = prompt(name, history("sucr"), TOOLS)
-    assert (
-        "user\n<tool_response>\nText4x\n</tool_response>\n\nNow continue with my request: Text1x<|im_end|>"
-        in today
-    )
+    assert "user\n<tool_response>\nText4x\n</tool_response>\n\nMy request was: Text1x\nIf it needs" in today
     thought = [
         {"role": "assistant", "content": "Yes.", "reasoning": "Hm."},
         {"role": "user", "content": "Go."},

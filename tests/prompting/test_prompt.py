@@ -162,7 +162,7 @@ def test_a_named_dialect_overrides_recognition(vocabulary):
 def test_bad_requests_are_refused(model, vocabulary, monkeypatch):
     prompts = PromptBuilder(model, vocabulary, context_length=64)
     with pytest.raises(UnsupportedContent):
-        prompts.build(Request([{"role": "user", "content": [{"type": "image"}]}]))
+        prompts.build(Request([{"role": "user", "content": [{"type": "image", "source": {"data": ""}}]}]))
     with pytest.raises(ContextOverflow, match=r"has 1\d\d tokens, and the context holds 64"):
         prompts.build(Request([{"role": "user", "content": " word" * 100}]))
     monkeypatch.setattr(vocabulary, "tokenize", None)
