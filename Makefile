@@ -54,8 +54,8 @@ tsan: .venv/dev
 	$(BIN)/python scripts/sanitize.py thread -m pytest tests/streaming tests/native/test_cimport.py \
 		tests/memory/index/test_changes.py::test_searches_beside_writes_see_every_key_once -k "not events_of_feed"
 
-# Installs the last commit by each route, on the oldest and the newest Python.
-PYTHONS ?= python3.11 python3.15
+# Installs the last commit by each route, with pip and uv, on each Python that we support.
+PYTHONS ?= python3.11 python3.12 python3.13 python3.14 python3.15
 check-install:
 	$(PYTHON) scripts/check_install.py $(PYTHONS)
 

@@ -1,9 +1,9 @@
 """Install the last commit by each route, in clean environments outside the checkout, and run an agent.
 
-    python scripts/check_install.py OLDEST_PYTHON NEWEST_PYTHON
+    python scripts/check_install.py PYTHON...
 
-The wheel is built and installed on the oldest Python, and the other routes on the newest. It needs git,
-make, GCC and objdump.
+Name the oldest Python first. There pip installs a wheel. On each later one, the next of the other routes is
+tried: uv and pip, from a git URL and a source distribution. It needs git, make, GCC and objdump.
 """
 
 import os
@@ -13,6 +13,7 @@ import sys
 import tempfile
 import tomllib
 import zipfile
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -52,6 +53,13 @@ def environment(python: str, name: str, *requirements: str | Path, **settings: s
 def install(python: Path, *requirements: str | Path, **settings: str) -> None:
     options = ["--quiet", "--no-compile", "--find-links=llama"]
     run(python, "-m", "pip", "install", *options, *requirements, **settings)
+
+
+def with_uv(uv: Path, python: str, name: str, requirement: str | Path) -> Path:
+    run(uv, "venv", "--quiet", "--python", python, name)
+    interpreter = Path(name, "bin", "python").absolute()
+    run(uv, "pip", "install", "--quiet", "--python", interpreter, "--find-links=llama", requirement)
+    return interpreter
 
 
 def check_agent(python: Path, route: str, **settings: str) -> None:
@@ -98,22 +106,31 @@ def check_wheel(python: str, wheel: Path) -> None:
     check("so does the C host", run("source/examples/native/host", MODEL, "Hello").startswith("0|"))
 
 
-def main(oldest: str, newest: str) -> None:
+def main(oldest: str, *others: str) -> None:
     run("git", "clone", "--quiet", ROOT, "source")
     Path("llama").mkdir()
-    builder = environment(oldest, "builder", "build")
+    builder = environment(oldest, "builder", "build", "uv")
     # llama.cpp takes minutes to compile, and its one wheel serves every Python.
     dependencies = tomllib.loads(Path("source/pyproject.toml").read_text())["project"]["dependencies"]
     llama = next(name for name in dependencies if name.startswith("llama-cpp-python"))
     run(builder, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir=llama", llama)
     run(builder, "-m", "build", "--quiet", "--outdir=dist", "source")
-    check_wheel(oldest, next(Path("dist").glob("*.whl")))
-    check_agent(environment(newest, "from-sdist", next(Path("dist").glob("*.tar.gz"))), "source distribution")
-    check_agent(environment(newest, "from-git", f"git+{Path('source').absolute().as_uri()}"), "git URL")
+    check_wheel(oldest, wheel := next(Path("dist").glob("*.whl")))
+    uv = partial(with_uv, builder.with_name("uv"))
+    check_agent(uv(oldest, "uv-wheel", wheel), "uv, wheel")
+    url, sdist = f"git+{Path('source').absolute().as_uri()}", next(Path("dist").glob("*.tar.gz"))
+    routes = [
+        ("uv, git URL", uv, url),
+        ("pip, git URL", environment, url),
+        ("pip, sdist", environment, sdist),
+    ]
+    for number in range(max(len(others), len(routes))):
+        python, (route, create, source) = others[number % len(others)], routes[number % len(routes)]
+        check_agent(create(python, f"route-{number}", source), route)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
+    if len(sys.argv) < 3:
         sys.exit(__doc__)
     pythons = [run(python, "-c", "import sys; print(sys.executable)").strip() for python in sys.argv[1:]]
     with tempfile.TemporaryDirectory() as folder:

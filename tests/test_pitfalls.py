@@ -45,8 +45,8 @@ def runtime(chat_model, embedding_model):
 async def test_eight_requests_share_passes_and_never_hold_up_the_loop(runtime, monkeypatch):
     ticks, ticks_in_pass, decode = [], [], Context.decode
 
-    def counted(context):
-        before, seconds = len(ticks), decode(context)
+    def counted(context, *rows):
+        before, seconds = len(ticks), decode(context, *rows)
         ticks_in_pass.append(len(ticks) - before)
         return seconds
 

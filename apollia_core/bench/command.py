@@ -89,7 +89,7 @@ def main(ctx: click.Context, /, **shared: Any) -> None:
     """Measure apollia_core, alone or beside its peers. With no suite, run a reduced pass of the main ones."""
     if ctx.invoked_subcommand is None:
         shared["quick"] = True
-        _run({name: _default_options(name) for name in REDUCED_PASS}, **shared)
+        _run({name: _default_options(name) for name in REDUCED_PASS}, is_overview=True, **shared)
 
 
 def _import(name: str) -> ModuleType:
@@ -112,6 +112,7 @@ def _run(
     json: Path | None,
     plot: Path | None,
     compare: Path | None,
+    is_overview: bool = False,
 ) -> None:
     # What can be wrong with the files is found now, not after an hour of measuring.
     for path in (json, plot):
@@ -129,17 +130,24 @@ def _run(
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 240
-    console.print("; ".join(f"{name}: {value}" for name, value in record.describe_machine().items()))
-    console.print(f"Runs: {repeats}. Figures are medians, with the lowest and highest in brackets.\n")
+    machine = record.describe_machine()
+    if is_overview:
+        console.print(f"{machine['processor']}, {machine['cores']} cores; {settings.model}")
+    else:
+        console.print("; ".join(f"{name}: {value}" for name, value in machine.items()))
+        console.print(f"Runs: {repeats}. Figures are medians, with the lowest and highest in brackets.\n")
     reports: list[Report] = []
 
     def on_progress(line: str) -> None:
-        click.secho(line, err=True, dim=True)
+        if not is_overview:
+            click.secho(line, err=True, dim=True)
         if json:
             record.save(json, reports)
 
     try:
-        for name, options in suites.items():
+        for number, (name, options) in enumerate(suites.items(), 1):
+            if is_overview:  # No spinner: its thread would disturb what is timed.
+                click.secho(f"[{number}/{len(suites)}] {SUITES[name]}", err=True, dim=True)
             reports.append(report := Report(name, settings, on_progress))
             try:
                 _import(name).run(report, **options)
@@ -148,9 +156,12 @@ def _run(
     except ApolliaError as error:
         raise click.ClickException(str(error)) from error
     finally:  # An interrupted run still shows what it measured.
+        if is_overview:
+            tables.show_overview(console, reports)
         for report in reports:
-            console.print()
-            tables.show(console, report)
+            if not is_overview:
+                console.print()
+                tables.show(console, report)
             if earlier is not None:
                 tables.show_changes(console, report, earlier)
         if plot:

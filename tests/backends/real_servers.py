@@ -104,7 +104,7 @@ def ollama(model, embedding_model, tmp_path_factory):
         for name, definition in definitions.items():
             (folder / name).write_text(definition)
             subprocess.run(["ollama", "create", name, "-f", folder / name], env=env, check=True)
-        yield f"http://{host}", server
+        yield f"http://{host}", server, folder
 
 
 class TestLlamaServer(Contract):
@@ -126,7 +126,7 @@ class TestLlamaServer(Contract):
 class TestOllama(Contract):
     @pytest.fixture
     def subject(self, ollama):
-        url, server = ollama
+        url, server, _ = ollama
         backend = Ollama("chat", base_url=url, context_length=CONTEXT, embedding_model="embed")
         with Runtime(backends={"ollama": backend}) as runtime:
             yield Subject(runtime, lambda: uses_no_cpu(server))
@@ -136,3 +136,13 @@ class TestOllama(Contract):
         assert cat @ kitten > cat @ tax
         with pytest.raises(ContextOverflow):
             await subject.llm.embed("word " * 1000, backend="ollama")
+
+
+def test_a_model_of_ollamas_is_used_where_it_lies(ollama, monkeypatch):
+    *_, home = ollama
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.delenv("OLLAMA_MODELS", raising=False)
+    assert resolve("chat").parent == home / ".ollama/models/blobs"
+    with Runtime("chat:latest") as runtime:
+        reply = runtime.blocking.chat("Be brief.", "What is the capital of France?", temperature=0)
+    assert "Paris" in reply.content

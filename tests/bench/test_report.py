@@ -97,3 +97,11 @@ def test_a_suite_that_needs_no_model_runs(suite, tmp_path):
     assert bench(suite, "--quick", "--json", tmp_path / "run.json").exit_code == 0
     (report,) = record.load(tmp_path / "run.json")
     assert report.results and not report.skipped
+
+
+def test_with_no_suite_there_is_progress_and_then_one_screen(monkeypatch):
+    monkeypatch.setattr("apollia_core.bench.command.REDUCED_PASS", ("stream", "parser"))
+    result = bench()
+    assert result.stderr.startswith("[1/2] ") and len(result.stderr.splitlines()) == 2
+    assert len(result.stdout.splitlines()) < 12
+    assert result.stdout.index("stream") < result.stdout.index("parser")

@@ -236,9 +236,9 @@ async def test_mamba_streams_keep_consecutive_ids_as_others_come_and_go(models, 
     """llama.cpp reads the weights again wherever the ids in a batch are not consecutive."""
     passes, evaluate = [], Scheduler._evaluate
 
-    def recording(scheduler, shares):
+    def recording(scheduler, shares, **kind):
         passes.append([scheduler._running[share.job].id for share in shares])
-        evaluate(scheduler, shares)
+        evaluate(scheduler, shares, **kind)
 
     monkeypatch.setattr(Scheduler, "_evaluate", recording)
     hold_back_until_queued(monkeypatch, 20)

@@ -131,7 +131,7 @@ async def test_a_begun_reply_is_continued(runtime):
     schema = {"type": "object", "properties": {"capital": {"type": "string"}}}
     assert (await runtime.llm.complete(messages, temperature=0, max_tokens=9)).content.startswith('Paris"')
     assert (await runtime.llm.complete(messages, temperature=0, schema=schema)).parsed == {"capital": "Paris"}
-    with pytest.raises(ValueError, match="does not begin a value of the schema"):
+    with pytest.raises(ValueError, match="does not begin a reply that fits"):
         await runtime.llm.complete(messages, schema=list[int])
 
 

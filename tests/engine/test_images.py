@@ -102,6 +102,7 @@ def test_a_full_cache_pre_empts_requests_with_images_and_the_context_counts_them
         lists = [
             picture.messages(f"{number}: what colour?") for number in range(2) for picture in (RED, BLUE)
         ]
+        runtime.blocking.complete_many(lists, max_tokens=1)  # Once both are encoded, all four run together.
         replies = runtime.blocking.complete_many(lists, regex=r" (Red|Blue)( \d){70}", temperature=0)
         assert [reply.content.split()[0] for reply in replies] == ["Red", "Blue"] * 2
         assert (runtime.stats().preemptions > 0, runtime.stats().encoded_images) == (True, 2)

@@ -40,7 +40,7 @@ async def until(condition):
 @pytest.fixture
 def slow_passes(monkeypatch):
     decode = Context.decode
-    monkeypatch.setattr(Context, "decode", lambda self: time.sleep(0.02) or decode(self) + 0.02)
+    monkeypatch.setattr(Context, "decode", lambda *given: time.sleep(0.02) or decode(*given) + 0.02)
 
 
 async def test_the_check_notices_a_reply_to_another_prompt(models):
@@ -74,7 +74,7 @@ async def test_more_requests_than_sequence_ids(models):
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])
 def test_a_queue_of_ten_thousand_costs_the_scheduler_time_in_proportion(models, monkeypatch, architecture):
     """One runs at a time and passes are free, so that they hide nothing. Every third is cancelled."""
-    monkeypatch.setattr(Context, "decode", lambda _: 0.01)
+    monkeypatch.setattr(Context, "decode", lambda *_: 0.01)
     monkeypatch.setattr(
         Scheduler, "_sample", lambda _, share, *__: setattr(share.job, "stop_reason", "end_turn")
     )
@@ -85,7 +85,7 @@ def test_a_queue_of_ten_thousand_costs_the_scheduler_time_in_proportion(models, 
             closing(Context(model, 256, 3, 1, threading.Lock(), own_kernels=False)) as context,
         ):
             stats, vocabulary = Stats(), Vocabulary(model)
-            scheduler = Scheduler(context, open_cache(context, True), drafting.Drafter(), stats, print)
+            scheduler = Scheduler(context, open_cache(context, True), drafting.Drafter(), stats, print, print)
             prompts = (array("i", [3] * 20 + [n % 200, n // 200, 3]) for n in range(count))
             jobs = [Job(prompt, 99, vocabulary, None, None, TokenStream()) for prompt in prompts]
             start = time.thread_time()
@@ -211,7 +211,7 @@ async def test_a_reply_ends_at_the_end_of_the_context(models):
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen35"])
 async def test_a_failed_pass_fails_its_requests_and_the_next_one_works(models, monkeypatch, architecture):
-    def fail(_):
+    def fail(*_):
         raise BackendError("llama_decode returned -3")
 
     async with Runtime(models[architecture], threads=1) as runtime:

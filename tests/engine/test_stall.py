@@ -17,9 +17,9 @@ MOST_ROWS = 60 + 1  # 0.3 s of the prompt, and the stream's own row
 async def largest_pass_beside_a_stream(model, monkeypatch):
     passes, decode = [], Context.decode
 
-    def counted(context):
+    def counted(context, *rows):
         passes.append(len(context.batch))
-        decode(context)
+        decode(context, *rows)
         time.sleep(0.005)  # So that the stream outlasts the prompt.
         return passes[-1] * ROW_SECONDS
 

@@ -133,9 +133,7 @@ def with_metadata(path, monkeypatch, values):
 async def test_what_the_user_did_not_choose_comes_from_the_file(tmp_path, monkeypatch, has_settings):
     settings = {"general.sampling.temp": 0.5, "general.sampling.top_k": 20} if has_settings else {}
     used, sampler = [], loading.Sampler
-    monkeypatch.setattr(
-        loading, "Sampler", lambda space, sampling: used.append(sampling) or sampler(space, sampling)
-    )
+    monkeypatch.setattr(loading, "Sampler", lambda *given: used.append(given[1]) or sampler(*given))
     monkeypatch.setattr(Job, "sample", lambda job, _: job._append(END))
     async with Runtime(with_metadata(tmp_path, monkeypatch, settings), threads=1) as runtime:
         await runtime.llm.complete(ask("s", "u"))

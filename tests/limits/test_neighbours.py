@@ -60,8 +60,8 @@ def eventually(is_true):
     [
         ({"schema": neighbours.doubling(24)}, "more than 1,000,000 checks"),
         ({"schema": {"$ref": "#"}}, "refers to itself"),
-        ({"schema": {"pattern": "^a{100000000}$"}}, "regex"),
-        ({"schema": {"pattern": "a{99999999999}"}}, "regex"),
+        ({"schema": {"pattern": "^a{100000000}$"}}, "more than 100,000 characters"),
+        ({"schema": {"pattern": "a{99999999999}"}}, "more than 100,000 characters"),
         ({"schema": {"type": "string", "pattern": "^(a{300}){300}$"}}, "dictates a string"),
         ({"schema": {"type": "string", "pattern": "^a*$", "minLength": 10**8}}, "dictates a string"),
         ({"schema": {"const": "a" * 10_001}}, "dictates a string"),

@@ -39,7 +39,12 @@ def test_a_chain_of_references_that_would_crash_the_validator_is_refused():
 
 @pytest.mark.parametrize(
     "schema",
-    [{"pattern": "a{99999999999}"}, {"$ref": "https://example.org/a.json"}, {"type": "thing"}, {"items": 1}],
+    [
+        {"pattern": "a{0,99999999999}"},
+        {"$ref": "https://example.org/a.json"},
+        {"type": "thing"},
+        {"items": 1},
+    ],
 )
 def test_a_malformed_schema_is_a_value_error(schema):
     with pytest.raises(ValueError, match="invalid JSON Schema"):

@@ -1,6 +1,7 @@
 """500 connections at once, half of them dropped in mid-stream. `make crowd` runs ten rounds."""
 
 import asyncio
+import re
 from collections import Counter
 
 import psutil
@@ -54,7 +55,8 @@ def crowd(server):
     assert outcomes["dropped"] == outcomes["answered"] + outcomes["429"] == CONNECTIONS / 2
     assert outcomes["answered"]
     assert server.metric("apollia_generated_tokens_total") - before < outcomes["dropped"] * LEAVERS_TOKENS / 2
-    assert server.output().count("\n") == 1, server.output()
+    _, *lines = server.output().splitlines()
+    assert [line for line in lines if not re.search(r" POST /v1/chat/completions (200|429|499) ", line)] == []
     return outcomes
 
 

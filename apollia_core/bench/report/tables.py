@@ -27,6 +27,27 @@ def show(console: Console, report: Report) -> None:
         console.print(f"  {note}")
 
 
+def show_overview(console: Console, reports: Sequence[Report]) -> None:
+    """The first case of each suite, on one screen."""
+    table = _table("", "suite", "measure", "ours", "times the best other")
+    for report in reports:
+        first = [result for result in report.results if result.case == report.results[0].case]
+        ours = [result for result in first if result.system.startswith(OURS) and result.metric.better]
+        for index, result in enumerate(ours[:2]):  # A suite reports what matters most first.
+            peer = report.best_peer(result.case, result.metric)
+            ratio = peer and result.metric.advantage(result.median, peer.median)
+            table.add_row(
+                "" if index else report.suite,
+                result.metric.name + result.system.removeprefix(OURS),
+                f"{_cell(result)} {result.metric.unit}",
+                f"{ratio:.1f}x {peer.system}" if peer and ratio else "",
+            )
+    console.print(table)
+    if skipped := {system for report in reports for system in report.skipped}:
+        console.print(f"Skipped: {', '.join(sorted(skipped))}.")
+    console.print("Name a suite for all its figures. --peers adds llama-server and others.")
+
+
 def show_changes(console: Console, report: Report, earlier: Sequence[Report]) -> None:
     table = _table(f"{report.suite}: against the earlier run", "case", "system", "metric", "was", "now", "")
     for old in (old for old in earlier if old.suite == report.suite):

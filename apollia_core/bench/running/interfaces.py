@@ -36,6 +36,14 @@ class Interface(Protocol):
 
     def embed(self, text: str) -> object: ...
 
+    def rerank(self, query: str, texts: list[str]) -> object: ...
+
+    def count_tokens(self, messages: Messages) -> object: ...
+
+    def tokenize(self, text: str) -> object: ...
+
+    def sample(self, messages: Messages, n: int, **options: Any) -> object: ...
+
     def cpu_seconds(self) -> float:
         """What the process that holds the model has used."""
 
@@ -61,6 +69,18 @@ class Blocking:
 
     def embed(self, text: str) -> object:
         return self._llm.embed(text)
+
+    def rerank(self, query: str, texts: list[str]) -> object:
+        return self._llm.rerank(query, texts)
+
+    def count_tokens(self, messages: Messages) -> object:
+        return self._llm.count_tokens(messages)
+
+    def tokenize(self, text: str) -> object:
+        return self._llm.tokenize(text)
+
+    def sample(self, messages: Messages, n: int, **options: Any) -> object:
+        return self._llm.sample(messages, n, **options)
 
 
 class Async:
@@ -88,6 +108,18 @@ class Async:
     def embed(self, text: str) -> object:
         return self._run(self._llm.embed(text))
 
+    def rerank(self, query: str, texts: list[str]) -> object:
+        return self._run(self._llm.rerank(query, texts))
+
+    def count_tokens(self, messages: Messages) -> object:
+        return self._run(self._llm.count_tokens(messages))
+
+    def tokenize(self, text: str) -> object:
+        return self._run(self._llm.tokenize(text))
+
+    def sample(self, messages: Messages, n: int, **options: Any) -> object:
+        return self._run(self._llm.sample(messages, n, **options))
+
 
 class Http:
     """The standard library's client, which costs little beside the server. Each thread keeps a connection."""
@@ -109,21 +141,35 @@ class Http:
             return list(threads.map(lambda messages: self._chat(messages, **options), requests))
 
     def embed(self, text: str) -> object:
-        return self._post("/v1/embeddings", {"input": text})
+        return self.post("/v1/embeddings", {"input": text})
+
+    def rerank(self, query: str, texts: list[str]) -> object:
+        return self.post("/v1/rerank", {"query": query, "documents": texts})
+
+    def count_tokens(self, messages: Messages) -> object:
+        return self.post("/v1/messages/count_tokens", {"messages": messages})
+
+    def tokenize(self, text: str) -> object:
+        return self.post("/tokenize", {"content": text})
+
+    def sample(self, messages: Messages, n: int, **options: Any) -> object:
+        return self._chat(messages, n=n, **options)
 
     def cpu_seconds(self) -> float:
         used = self._server.cpu_times()
         return float(used.user + used.system)
 
     def _chat(self, messages: Messages, schema: object = None, **options: Any) -> bytes:
+        if choices := options.pop("choices", None):
+            options["structured_outputs"] = {"choice": choices}
         if schema:
             options["response_format"] = {
                 "type": "json_schema",
                 "json_schema": {"name": "a", "schema": schema},
             }
-        return self._post("/v1/chat/completions", {"messages": messages, **options})
+        return self.post("/v1/chat/completions", {"messages": messages, **options})
 
-    def _post(self, path: str, body: dict[str, Any]) -> bytes:
+    def post(self, path: str, body: dict[str, Any]) -> bytes:
         if not hasattr(self._own, "connection"):
             self._own.connection = self._connections.enter_context(closing(HTTPConnection(HOST, self._port)))
         connection: HTTPConnection = self._own.connection

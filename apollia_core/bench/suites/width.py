@@ -1,12 +1,13 @@
 """What each public feature costs through each interface, on small and large inputs.
 
-Rows marked "real model" use --model. The other chat rows use its vocabulary and template with one narrow
-layer, so they time everything except the model's arithmetic.
+Rows marked "real model" use --model, or SmolVLM for images. The other chat rows use the vocabulary and
+template of --model with one narrow layer, so they time everything except the model's arithmetic.
 """
 
 from __future__ import annotations
 
 import asyncio
+import base64
 import json
 import os
 import resource
@@ -24,7 +25,8 @@ from typing import TypeAlias
 import click
 
 from apollia_core.bench.report.results import Metric, Report, Sample, Settings
-from apollia_core.bench.running.interfaces import CONNECTIONS, INTERFACES, Interface, Messages
+from apollia_core.bench.running.interfaces import CONNECTIONS, INTERFACES, Http, Interface, Messages
+from apollia_core.bench.workloads.pictures import VISION_MODEL, circles
 from apollia_core.bench.workloads.prose import logbook
 from apollia_core.bench.workloads.toolsets import OPERATIONS, SHOP
 from apollia_core.bench.workloads.weightless import POSITIONS, weightless
@@ -81,8 +83,9 @@ _FIRST_VECTOR = "from apollia_core import Runtime; Runtime().blocking.embed('Whe
 class Workload:
     folder: Path
     model: Path
-    real: Path  # This and the next two are configuration files.
+    real: Path  # This and the next three are configuration files.
     attending: Path
+    seeing: Path
     recurrent: Path  # For long prompts: attention over them would cost more than all that is ours.
     history_tokens: int
     log: str
@@ -109,6 +112,7 @@ class Workload:
             model,
             config("real", model),
             config("attending", weightless(model, "llama")),
+            config("seeing", resolve(VISION_MODEL)),
             config("recurrent", weightless(model, "mamba"), POSITIONS),
             history_tokens=10_000 * scale,
             log=logbook(model, 10_000 * scale),
@@ -187,6 +191,8 @@ def _commands(workload: Workload) -> Rows:
     tools.write_text("".join(map(_FUNCTION.format, range(workload.tools))))
     yield "--help", command("--help")
     yield "pull, already cached", command("pull", workload.model)
+    yield "list", command("list")
+    yield "show", command("show", workload.model)
     yield "first token, real model", answer(workload.real, "Hello!")
     yield "first token", answer(workload.recurrent, "Hello!")
     yield f"{workload.tools} tools", answer(workload.recurrent, "--tools", tools, "Hello!")
@@ -198,6 +204,8 @@ def _calls(workload: Workload, name: str) -> Rows:
         yield from _short_prompts(workload, interface)
     with INTERFACES[name](workload.recurrent) as interface:
         yield from _long_prompts(workload, interface)
+    with INTERFACES[name](workload.seeing) as interface:
+        yield from _pictures(interface)
 
 
 def _queue(workload: Workload, name: str) -> Sample:
@@ -215,11 +223,26 @@ def _short_prompts(workload: Workload, interface: Interface) -> Rows:
         "one token": partial(interface.complete, hello, max_tokens=1),
         "a small schema": partial(interface.complete, hello, schema=_SCHEMA),
         "one short embed": partial(interface.embed, "Where is my parcel?"),
+        "reranking two texts": partial(interface.rerank, "Where is it?", ["In Lyon.", "It rains."]),
+        "counting a short prompt": partial(interface.count_tokens, hello),
+        "8 replies of one token": partial(interface.sample, hello, 8, max_tokens=1),
+        "one of 2 choices": partial(interface.complete, hello, choices=["yes", "no"]),
     }
     for feature, work in short.items():
         work()
         yield feature, timed(work, _CALLS)
     yield "a stream of 1,000 tokens", timed(partial(interface.stream, hello, max_tokens=1000, seed=0))
+    with_top = partial(interface.stream, hello, max_tokens=1000, seed=0, logprobs=True, top_logprobs=5)
+    yield "the same, with 5 log probabilities each", timed(with_top)
+    if isinstance(interface, Http):
+        bodies = {"responses": {"input": hello, "max_output_tokens": 1000}}
+        bodies["messages"] = {"messages": hello, "max_tokens": 1000}
+        for route, body in bodies.items():
+            streamed = partial(interface.post, f"/v1/{route}", body | {"stream": True, "seed": 0})
+            yield f"a stream of 1,000 tokens, /v1/{route}", timed(streamed)
+    labels = [uuid.uuid4().hex[:8] for _ in range(workload.requests // 10)]
+    yield f"one of {len(labels):,} new choices", timed(partial(interface.complete, hello, choices=labels))
+    yield f"tokenising {workload.history_tokens:,} tokens", timed(partial(interface.tokenize, workload.log))
 
     specs = [*SHOP.tools, *OPERATIONS.tools] * (workload.tools // 10)
     functions = [
@@ -246,6 +269,16 @@ def _long_prompts(workload: Workload, interface: Interface) -> Rows:
     for turn, messages in (("first call", history), ("next turn", longer)):
         work = partial(interface.complete, messages, max_tokens=1)
         yield f"{workload.history_tokens:,}-token history, {turn}", _timed(work, interface.cpu_seconds)
+    work = partial(interface.count_tokens, longer)
+    yield f"{workload.history_tokens:,}-token history, counted", _timed(work, interface.cpu_seconds)
+
+
+def _pictures(interface: Interface) -> Rows:
+    url = f"data:image/png;base64,{base64.b64encode(circles(3).png).decode()}"
+    for turn, question in (("first question", "How many?"), ("next question", "What colour are they?")):
+        content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
+        work = partial(interface.complete, [{"role": "user", "content": content}], max_tokens=1)
+        yield f"an image, {turn}, real model", _timed(work, interface.cpu_seconds)
 
 
 def _store(workload: Workload) -> Path:
