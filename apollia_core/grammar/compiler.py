@@ -33,6 +33,7 @@ from apollia_core.types import JsonSchema, Pattern, Request
 
 _REFUSED_MARKER_LENGTH = 6  # A marker that takes several tokens is stopped early.
 _KEPT, _KEPT_CHARACTERS = 64, 2 << 20  # grammars, and the size of their schemas
+_LARGE_CHARACTERS = 1 << 18  # about 500 tools
 
 _Key: TypeAlias = tuple[Shape, str]
 
@@ -143,8 +144,8 @@ class Grammars:
         with turn:  # Requests that arrive together with the same tools wait for one compilation.
             if copies := self._copies(key):
                 return copies
-            compile_ = functools.partial(self._compile, *key)
-            matchers = self._workers.call(compile_) if self._workers else compile_()
+            compile_, is_large = functools.partial(self._compile, *key), weight(key[1]) > _LARGE_CHARACTERS
+            matchers = self._workers.call(compile_, is_large) if self._workers else compile_()
             with self._lock:
                 self._kept[key] = matchers
                 size = sum(weight(schemas) for _, schemas in self._kept)

@@ -21,24 +21,28 @@ _Calls: TypeAlias = SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
 
 
 class Workers:
-    """The first idle thread takes a call, so the others work only while it is busy."""
+    """The first idle thread takes a call, so the others work only while it is busy.
+
+    Large calls take turns on a further thread, so that only one arena grows to their size.
+    """
 
     def __init__(self, name: str, count: int) -> None:
-        self._calls: list[_Calls] = [SimpleQueue() for _ in range(count)]
+        self._calls: list[_Calls] = [SimpleQueue() for _ in range(count + 1)]
         self._threads = [threading.Thread(target=_run, args=[c], name=name, daemon=True) for c in self._calls]
-        self._idle = PriorityQueue[int]()
+        self._idle, self._idle_for_large = PriorityQueue[int](), PriorityQueue[int]()
         for number, thread in enumerate(self._threads):
             thread.start()
-            self._idle.put(number)
+            (self._idle if number < count else self._idle_for_large).put(number)
 
-    def call(self, work: Callable[[], T]) -> T:
-        number = self._idle.get()
+    def call(self, work: Callable[[], T], is_large: bool = False) -> T:
+        idle = self._idle_for_large if is_large else self._idle
+        number = idle.get()
         try:
             future = Future[T]()
             self._calls[number].put((partial(contextvars.copy_context().run, work), future))
             return future.result()
         finally:
-            self._idle.put(number)
+            idle.put(number)
             if number:
                 release_free_memory()
 

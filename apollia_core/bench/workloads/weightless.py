@@ -44,7 +44,7 @@ _LAYER: dict[Architecture, dict[str, tuple[int, ...]]] = {
 
 def weightless(model: Path, architecture: Architecture) -> Path:
     """One narrow layer of zeros with the tokenizer of `model`. It is written once, into the cache."""
-    entry = Entry("weightless", model.stem)
+    entry = Entry("bench-models", model.stem)
 
     def build() -> Path:
         target = entry.folder / f"{architecture}.gguf"
@@ -67,9 +67,11 @@ def _write(source: gguf.GGUFReader, architecture: Architecture, path: Path) -> N
 
     is_text = np.equal(source.fields["tokenizer.ggml.token_type"].contents(), gguf.TokenType.NORMAL)
     embeddings = np.random.default_rng(0).normal(scale=0.1, size=(len(is_text), _WIDTH)).astype(np.float32)
-    embeddings[:, 0] = np.where(is_text, 2, -2)  # Text follows text, so a reply runs to its `max_tokens`.
     kind = gguf.GGMLQuantizationType.Q8_0
-    writer.add_tensor("token_embd.weight", gguf.quantize(embeddings, kind), raw_dtype=kind)
+    # Text follows any token, so a reply runs to its `max_tokens`.
+    for name, signs in {"token_embd": 1, "output": np.where(is_text, 1, -1)}.items():
+        embeddings[:, 0] = 2 * signs
+        writer.add_tensor(f"{name}.weight", gguf.quantize(embeddings, kind), raw_dtype=kind)
     writer.add_tensor("output_norm.weight", np.ones(_WIDTH, np.float32))
     for name, size in ({"attn_norm.weight": (_WIDTH,)} | _LAYER[architecture]).items():
         writer.add_tensor(f"blk.0.{name}", np.zeros(size, np.float32))
