@@ -123,20 +123,28 @@ cdef CustomParams custom_params(const Tensor *node) noexcept nogil:
     return params
 
 
+cdef enum:
+    MOST_UNMASKED = 1 << 16  # keys
+cdef char[2 * MOST_UNMASKED] UNMASKED  # A mask's row of zeros, for an image encoder, which has no mask.
+
+
 cdef apollia_attention attention_of(const Tensor *node, float scale) noexcept nogil:
     cdef Tensor *q = node.src[0]
     cdef Tensor *k = node.src[1]
     cdef Tensor *v = node.src[2]
     cdef Tensor *mask = node.src[3]
     cdef apollia_attention a
-    a.q, a.k, a.v, a.mask, a.out = q.data, k.data, v.data, mask.data, <float *>node.data
+    a.q, a.k, a.v, a.out = q.data, k.data, v.data, <float *>node.data
     a.cells = <int32_t *>node.src[5].data if node.src[5] != NULL else NULL
     a.sinks = <float *>node.src[4].data if node.src[4] != NULL else NULL
     a.key_size, a.rows, a.heads, a.slices = q.ne[0], q.ne[1], q.ne[2], q.ne[3]
-    a.cell_count, a.kv_heads, a.value_size, a.columns = k.ne[1], k.ne[2], v.ne[0], mask.ne[0]
+    a.cell_count, a.kv_heads, a.value_size = k.ne[1], k.ne[2], v.ne[0]
     a.q_row, a.q_head, a.q_slice = q.nb[1], q.nb[2], q.nb[3]
     a.k_cell, a.k_head, a.v_cell, a.v_head = k.nb[1], k.nb[2], v.nb[1], v.nb[2]
-    a.mask_row, a.mask_slice = mask.nb[1], mask.nb[3]
+    if mask == NULL:
+        a.mask, a.columns, a.mask_row, a.mask_slice = UNMASKED, k.ne[1], 0, 0
+    else:
+        a.mask, a.columns, a.mask_row, a.mask_slice = mask.data, mask.ne[0], mask.nb[1], mask.nb[3]
     a.scale, a.in_bytes = scale, k.type == Q8_0
     a.may_round = False
     return a
@@ -194,14 +202,25 @@ cdef bint is_head_size(int64_t size) noexcept nogil:
     return size % APOLLIA_HEAD_STEP == 0 and 0 < size <= APOLLIA_MAX_HEAD
 
 
+cdef bint supports_mask(const Tensor *node) noexcept nogil:
+    cdef Tensor *q = node.src[0]
+    cdef Tensor *mask = node.src[3]
+    if mask == NULL:
+        return node.src[5] == NULL and node.src[1].ne[1] <= MOST_UNMASKED
+    return (
+        # Without ALiBi, a mask that is an input of the graph holds only 0 and -inf.
+        mask.op == OP_NONE and mask.type == F16
+        and mask.ne[1] >= q.ne[1] and mask.ne[2] == 1 and mask.ne[3] == q.ne[3]
+        and (node.src[5] != NULL or mask.ne[0] == node.src[1].ne[1])
+    )
+
+
 cdef bint supports_attention(const Tensor *node) noexcept nogil:
     cdef Tensor *q = node.src[0]
     cdef Tensor *k = node.src[1]
     cdef Tensor *v = node.src[2]
-    cdef Tensor *mask = node.src[3]
     return (
-        # Without ALiBi, a mask that is an input of the graph holds only 0 and -inf.
-        mask != NULL and mask.op == OP_NONE and mask.type == F16
+        supports_mask(node)
         and node.params.attention.max_bias == 0 and node.params.attention.soft_cap == 0
         and (node.src[4] == NULL or node.src[4].type == F32)
         and node.src[6] == NULL  # Nothing newer than this code.
@@ -210,8 +229,6 @@ cdef bint supports_attention(const Tensor *node) noexcept nogil:
         and is_head_size(k.ne[0]) and is_head_size(v.ne[0])
         and k.ne[1] == v.ne[1] and k.ne[2] == v.ne[2] and k.ne[3] == 1 and v.ne[3] == 1
         and q.ne[1] > 0 and q.ne[2] % k.ne[2] == 0
-        and mask.ne[1] >= q.ne[1] and mask.ne[2] == 1 and mask.ne[3] == q.ne[3]
-        and (node.src[5] != NULL or mask.ne[0] == k.ne[1])
     )
 
 

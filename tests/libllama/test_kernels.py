@@ -136,6 +136,19 @@ def test_attention_follows_each_slices_cell_list_and_reads_no_other_cell(native)
         np.testing.assert_allclose(graph.compute(node, 2), theirs, atol=0.01, equal_nan=False)
 
 
+@pytest.mark.parametrize("native", NATIVE)
+def test_attention_with_no_mask_sees_every_key(native):
+    rng = np.random.default_rng(0)
+    q = rng.normal(size=(4, 150, 64)).astype(np.float32)
+    k, v = rng.normal(size=(2, 4, 150, 64)).astype(np.float16)
+    with ggml.Graph() as graph:
+        node = graph.node("flash_attn_ext_rows", *map(graph.tensor, (q, k, v)), None, None, 0.125, 0.0, 0.0)
+        theirs, hook = graph.compute(node, 1), kernels.new_hook(2, target=native)
+        hook.visit(node)
+        assert hook.adopted == 1
+        np.testing.assert_allclose(graph.compute(node, 2), theirs, atol=0.01, equal_nan=False)
+
+
 @pytest.mark.parametrize(
     ("size", "dtype", "max_bias", "soft_cap"),
     [(80, "f2", 0, 0), (544, "f2", 0, 0), (64, "f4", 0, 0), (64, "f2", 8, 0), (64, "f2", 0, 30)],
