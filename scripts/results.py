@@ -23,9 +23,16 @@ GRANITE = "--model ibm-granite/granite-4.0-350m:Q8_0"
 SMOLLM3 = "--model HuggingFaceTB/SmolLM3-3B:Q4_K_M"
 ONCE = "--repeats 1"
 FORMATS = "Q8_0 Q5_0 Q4_K_M Q4_0 IQ4_NL IQ4_XS MXFP4 Q3_K_M Q2_K BF16 F16"
+BEST_OF_THE_SWEEP = (
+    "-np 2 -fa on -cram 0 pinned ngram-mod:6:3",
+    "-np 2 -fa off -ctk q8_0 -cram 0 pinned",
+    "-np 8 -fa off -ctk q8_0",
+    "defaults",
+)
 
 RUNS = {
-    "fleet": f"fleet {GRANITE} --in-flight 8 --abandon --system 'llama-server*' --without-kernels",
+    "fleet": f"fleet {GRANITE} --in-flight 8 --abandon --without-kernels "
+    + " ".join(f"--system 'llama-server {setting}'" for setting in BEST_OF_THE_SWEEP),
     "interfaces": f"fleet {GRANITE} --interface blocking --interface http --interface responses "
     "--interface messages",
     "agents": f"agents {GRANITE} {ONCE} --system 'llama-server -np 8 -fa off -ctk q8_0 ngram-mod:6:3' "

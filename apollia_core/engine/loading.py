@@ -68,19 +68,13 @@ class LoadedModel:
             stack.callback(context.close)
             self.vocabulary = Vocabulary(model)
             projector = gguf_file(named) if (named := settings.get("projector")) else projector_of(path)
-            self.sight = sight = (
-                Sight(
-                    projector,
-                    model,
-                    partial(
-                        Projector, threads=threads, compute_lock=compute_lock, own_kernels=switches.kernels
-                    ),
+            sight = None
+            if projector:
+                load = partial(
+                    Projector, threads=threads, compute_lock=compute_lock, own_kernels=switches.kernels
                 )
-                if projector
-                else None
-            )
-            if sight:
-                stack.callback(sight.close)
+                sight = stack.enter_context(closing(Sight(projector, model, load)))
+            self.sight = sight
             self.prompts = PromptBuilder(
                 model,
                 self.vocabulary,

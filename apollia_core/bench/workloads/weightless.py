@@ -69,8 +69,8 @@ def _write(source: gguf.GGUFReader, architecture: Architecture, path: Path) -> N
     embeddings = np.random.default_rng(0).normal(scale=0.1, size=(len(is_text), _WIDTH)).astype(np.float32)
     kind = gguf.GGMLQuantizationType.Q8_0
     # Text follows any token, so a reply runs to its `max_tokens`.
-    for name, signs in {"token_embd": 1, "output": np.where(is_text, 1, -1)}.items():
-        embeddings[:, 0] = 2 * signs
+    for name, is_high in {"token_embd": np.ones_like(is_text), "output": is_text}.items():
+        embeddings[:, 0] = np.where(is_high, 2, -2)
         writer.add_tensor(f"{name}.weight", gguf.quantize(embeddings, kind), raw_dtype=kind)
     writer.add_tensor("output_norm.weight", np.ones(_WIDTH, np.float32))
     for name, size in ({"attn_norm.weight": (_WIDTH,)} | _LAYER[architecture]).items():
