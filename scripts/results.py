@@ -23,18 +23,11 @@ GRANITE = "--model ibm-granite/granite-4.0-350m:Q8_0"
 SMOLLM3 = "--model HuggingFaceTB/SmolLM3-3B:Q4_K_M"
 ONCE = "--repeats 1"
 FORMATS = "Q8_0 Q5_0 Q4_K_M Q4_0 IQ4_NL IQ4_XS MXFP4 Q3_K_M Q2_K BF16 F16"
-BEST_OF_THE_SWEEP = (
-    "-np 2 -fa on -cram 0 pinned ngram-mod:6:3",
-    "-np 2 -fa off -ctk q8_0 -cram 0 pinned",
-    "-np 8 -fa off -ctk q8_0",
-    "defaults",
-)
 
 RUNS = {
-    "fleet": f"fleet {GRANITE} --in-flight 8 --abandon --without-kernels "
-    + " ".join(f"--system 'llama-server {setting}'" for setting in BEST_OF_THE_SWEEP),
+    "fleet": f"fleet {GRANITE} --in-flight 8 --abandon --system 'llama-server*' --without-kernels",
     "interfaces": f"fleet {GRANITE} --interface blocking --interface http --interface responses "
-    "--interface messages",
+    "--interface messages --repeats 7",
     "agents": f"agents {GRANITE} {ONCE} --system 'llama-server -np 8 -fa off -ctk q8_0 ngram-mod:6:3' "
     "--system 'llama-server -np 2 -fa off -ctk q8_0 -cram 0 pinned ngram-mod:6:3'",
     "decode": f"decode {GRANITE} {ONCE} --depth 4096 --system 'llama-server -np 1 -fa off -ctk q8_0' "
@@ -42,6 +35,8 @@ RUNS = {
     "gpu": f"gpu {GRANITE} {ONCE}",
     "restart": f"restart {GRANITE}",
     "images": "images --peers --agreement",
+    "image-replies": "images --peers --agreement --untimed "
+    "--vision-model HuggingFaceTB/SmolVLM-256M-Instruct:F16",
     "kernels": f"kernels {GRANITE} {ONCE} --peers --work prompt --work stream "
     + " ".join(f"--format {name}" for name in FORMATS.split()),
     "experts": f"kernels {GRANITE} {ONCE} --peers --mixture Q4_K --mixture MXFP4 --work prompt --work eight",
@@ -51,8 +46,7 @@ RUNS = {
     "accuracy": f"accuracy {GRANITE} --arm ours --arm plain",
     "tasks": f"tasks {GRANITE} {ONCE} --half frozen --server-flags '-np 1 -fa off -ctk q8_0 ngram-mod:6:3' "
     "--server-flags '-np 1 -fa on ngram-mod:6:3'",
-    "tasks-3b": f"tasks {SMOLLM3} {ONCE} --half frozen --thinking false --max-tokens 256 "
-    "--variant default --variant bare",
+    "tasks-3b": f"tasks {SMOLLM3} {ONCE} --half frozen --thinking false --max-tokens 256",
     "neighbours": f"neighbours {GRANITE} --seconds 3 --peers",
     "width": f"width {GRANITE} {ONCE}",
     "stream": "stream",

@@ -14,7 +14,7 @@ import itertools
 import re
 import threading
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import Stemmer
@@ -72,12 +72,16 @@ class Query(NamedTuple):
     runs: list[str]  # Three or more unspaced characters, whose pairs alone do not prove a match.
 
 
-def terms(text: str) -> bytes:
-    """The digests of the text's terms, repeats included."""
-    sample = set(re.findall(r"\w+", text[:_SAMPLE_CHARACTERS].lower()))
-    stem = _french if len(sample & _FRENCH_WORDS) > len(sample & _ENGLISH_WORDS) else _english
-    words = (match[0] for match in _WORD.finditer(text))  # In Python, so that other threads get their turns.
-    return b"".join([(_cached if len(word) <= _LONGEST_WORD else _digests)(word, stem) for word in words])
+def terms(texts: Iterable[str]) -> Iterator[bytes]:
+    """For each text, the digests of its terms, repeats included."""
+    cached = functools.lru_cache(maxsize=1 << 16)(
+        _digests
+    )  # For this call alone, so that no word outlives it.
+    for text in texts:
+        sample = set(re.findall(r"\w+", text[:_SAMPLE_CHARACTERS].lower()))
+        stem = _french if len(sample & _FRENCH_WORDS) > len(sample & _ENGLISH_WORDS) else _english
+        words = (match[0] for match in _WORD.finditer(text))  # In Python, so that other threads get turns.
+        yield b"".join([(cached if len(word) <= _LONGEST_WORD else _digests)(word, stem) for word in words])
 
 
 def parse(text: str) -> Query:
@@ -120,9 +124,6 @@ def holds_runs(text: str, runs: list[str]) -> bool:
 def _digests(word: str, stem: Callable[[str], str]) -> bytes:
     parts = _parts(word)
     return b"".join([digest(stem(part)) for part in parts] + [digest(pair) for pair in _pairs(parts)])
-
-
-_cached = functools.lru_cache(maxsize=1 << 16)(_digests)
 
 
 def _pairs(parts: list[str]) -> list[str]:

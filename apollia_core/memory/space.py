@@ -83,7 +83,8 @@ class Space:
     @staticmethod
     def insert_rows(connection: sqlite3.Connection, rows: Sequence[tuple[int, str, Entry]]) -> None:
         """Entries of any namespaces, in order of row, and later than all that are stored."""
-        terms = {row: keywords.terms(entry.text) for row, _, entry in rows}
+        digests = keywords.terms(entry.text for *_, entry in rows)
+        terms = {row: found for (row, *_), found in zip(rows, digests, strict=True)}
         connection.executemany(
             "INSERT INTO bodies VALUES (?, ?, ?, ?, ?, ?)",
             ((row, new.name, new.origin, new.metadata, new.content, terms[row]) for row, _, new in rows),

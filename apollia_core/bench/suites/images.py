@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 import shutil
 import time
+from collections.abc import Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
@@ -28,6 +29,7 @@ from apollia_core.runtime import Runtime
 OPTIONS = [
     click.Option(["--vision-model"], default=VISION_MODEL, show_default=True, help="In place of --model."),
     click.Option(["--agreement"], is_flag=True, help="Also compare the replies about ten pictures."),
+    click.Option(["--untimed"], is_flag=True, help="Skip the timed part."),
     contest.LLAMA_SERVER,
 ]
 
@@ -53,7 +55,7 @@ _QUESTIONS = [
 ]
 
 
-def run(report: Report, vision_model: str, agreement: bool, llama_server: Path | None) -> None:
+def run(report: Report, vision_model: str, agreement: bool, untimed: bool, llama_server: Path | None) -> None:
     setup = Setup.of(replace(report.settings, model=vision_model), len(_QUESTIONS))
     setup = replace(setup, cache_tokens=8192)
     servers: dict[str, Served | LlamaServer] = {OURS: Served()}
@@ -61,7 +63,13 @@ def run(report: Report, vision_model: str, agreement: bool, llama_server: Path |
         projector = shlex.quote(str(projector_of(setup.model)))
         for flags in _SWEEP:
             servers[f"llama-server {flags}"] = LlamaServer(Path(program), f"{flags} --mmproj {projector}")
+    if not untimed:
+        _time(report, setup, servers)
+    if agreement:
+        _compare_replies(report, setup, servers)
 
+
+def _time(report: Report, setup: Setup, servers: Mapping[str, Served | LlamaServer]) -> None:
     def timed(server: Served | LlamaServer) -> Sample:
         with server.serve(setup) as (url, _), _client(url) as client:
             return client.blocking.run(_timed(client.llm))
@@ -77,8 +85,10 @@ def run(report: Report, vision_model: str, agreement: bool, llama_server: Path |
             {ENCODED: runtime.stats().encoded_images, PAUSE: pause},
         )
 
+
+def _compare_replies(report: Report, setup: Setup, servers: Mapping[str, Served | LlamaServer]) -> None:
     pictures, ours = ten_pictures(), list[str]()
-    for name, server in list(servers.items())[: 2 if agreement else 0]:
+    for name, server in list(servers.items())[:2]:
         with server.serve(setup) as (url, _), _client(url) as client:
             replies = [client.blocking.run(_ask(client.llm, picture)) for picture in pictures]
         ours = ours or replies
@@ -104,9 +114,8 @@ async def _ask_eight(llm: LlmProxy) -> None:
 
 
 async def _timed(llm: LlmProxy) -> Sample:
-    await llm.chat(
-        "Be brief.", "Hello.", max_tokens=1
-    )  # A client imports most of itself on its first request.
+    # A client imports most of itself on its first request.
+    await llm.chat("Be brief.", "Hello.", max_tokens=1)
     start = time.perf_counter()
     await _ask(llm, printed("PARCEL"))
     middle = time.perf_counter()
