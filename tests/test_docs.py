@@ -1,6 +1,7 @@
 """Every Python block in the README and docs runs as a script of its own."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -37,3 +38,10 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if section else [""]
         assert section in [re.sub(r"[^\w-]", "", title.lower().replace(" ", "-")) for title in headings], file
+
+
+def test_tables_of_figures_match_the_saved_results():
+    page = (ROOT / "docs/performance.md").read_text("utf-8")
+    with_tables = runpy.run_path(ROOT / "scripts/results.py")["with_tables"]
+    assert with_tables(page) == page == with_tables(page.replace("| apollia, http |", "| edited |"))
+    assert "| apollia, http |" in page
