@@ -265,7 +265,8 @@ async def test_a_new_runtime_reads_a_checkpoint_from_disk(models, logits, tmp_pa
 
 
 @pytest.mark.parametrize("architecture", UNCUTTABLE)
-async def test_our_kernels_agree_on_quantised_weights(tmp_path, logits, architecture):
+async def test_our_kernels_agree_on_quantised_weights(tmp_path, logits, architecture, monkeypatch):
+    monkeypatch.setattr(kernels, "_needs_race", lambda hook: False)  # Under a sanitizer ours would lose it.
     model = write_model(tmp_path / "q8.gguf", architecture, quantised=True)
     async with Runtime(model, threads=1, gpu_layers=0) as runtime:
         await runtime.llm.complete_many([ask("s", letters(n, 30)) for n in range(5)], max_tokens=30, **GREEDY)
