@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
+MODEL = "ibm-granite/granite-4.0-350m:Q8_0"
 # The modules that hold AVX2 kernels, which are chosen at run time.
 DISPATCHING = ("libllama/simd", "memory/index/codec")
 PORTABLE = "from apollia_core.libllama.kernels import new_hook; print(new_hook(1).name)"
@@ -65,7 +65,7 @@ def with_uv(uv: Path, python: str, name: str, requirement: str | Path) -> Path:
 def check_agent(python: Path, route: str, **settings: str) -> None:
     output = run(python, "source/examples/delivery.py", "B-204", "--model", MODEL, **settings)
     version = run(python, "--version").strip()
-    check(f"an agent calls its tool: {route}, {version}", "result: Order B-204 is in" in output)
+    check(f"an agent calls its tool: {route}, {version}", 'result: {"tracking_code":' in output)
 
 
 def vector_functions(library: Path) -> set[str]:
